@@ -1,0 +1,1 @@
+"""Helpers that every stage shares: argument checks, dtypes, trees, the weighted average and mesh axes."""

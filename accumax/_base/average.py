@@ -1,0 +1,26 @@
+"""The weighted average, in two halves: add terms to a sum, then divide by their total weight."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from accumax._base.dtypes import dtype_of, wide, widen
+
+
+def weighted(x: ArrayLike, weight: ArrayLike) -> Array:
+    """Return weight·x in float32 or wider. `weight` covers the leading axes; where it is 0, even NaN gives 0."""
+    x, weight = widen(x), jnp.asarray(weight)
+    weight = weight.reshape(weight.shape + (1,) * (x.ndim - weight.ndim))
+    return weight.astype(x.dtype) * jnp.where(weight != 0, x, 0)
+
+
+def add_weighted(total: Array, x: ArrayLike, weight: ArrayLike) -> Array:
+    """Return total + weight·x in float32 or wider."""
+    dtype = wide(total.dtype, dtype_of(x))
+    return total.astype(dtype) + weighted(jnp.asarray(x).astype(dtype), weight)
+
+
+def average(total: Array, weight: ArrayLike) -> Array:
+    """Divide a weighted sum by its total weight. With nothing weighed, the sum and so the result are 0."""
+    total = widen(total)
+    return total / jnp.where(weight == 0, 1, weight).astype(total.dtype)

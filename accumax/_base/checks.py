@@ -1,0 +1,91 @@
+"""Argument checks. They look at concrete values only: `inject_hyperparams` and `jit` pass tracers."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.core import Tracer
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Tracer)
+
+
+def check_scalar(name: str, value: Any) -> None:
+    """Refuse anything but a number or an array of shape ()."""
+    if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass a number.")
+    if np.shape(value) != ():
+        raise ValueError(f"{name} has shape {np.shape(value)}. Pass a scalar.")
+
+
+def known(value: Any) -> float | None:
+    """Return a scalar as a Python float, or None if it is traced."""
+    # `inject_hyperparams` makes every setting complex when a parameter is.
+    return None if is_traced(value) else complex(np.asarray(value).item()).real
+
+
+def check_number(name: str, value: Any, holds: Callable[[float], bool], remedy: str) -> None:
+    """Refuse a scalar whose value is known and fails `holds`."""
+    check_scalar(name, value)
+    number = known(value)
+    if number is not None and not holds(number):
+        raise ValueError(f"{name}={value} is not allowed. {remedy}")
+
+
+def check_not_negative(name: str, value: Any) -> None:
+    check_number(name, value, lambda x: 0 <= x < math.inf, "Use a finite number of 0 or more.")
+
+
+def check_count(name: str, value: Any) -> None:
+    """Refuse a count that is zero, negative or fractional."""
+    check_number(name, value, lambda x: x >= 1 and x.is_integer(), "Use a whole number of 1 or more.")
+    if jnp.result_type(value) == jnp.bool_:
+        raise TypeError(f"{name}={value} is a bool. Use a whole number of 1 or more.")
+
+
+def static_count(name: str, value: Any) -> int:
+    """Return a count that decides a shape as a Python int."""
+    check_count(name, value)
+    if is_traced(value):
+        raise TypeError(f"{name} is traced, but it decides a shape. Pass a Python int, as a static argument.")
+    return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else static_count(name, value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
+
+
+def check_function(name: str, value: Any, example: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name}={value!r} is not callable. Pass {example}.")
+
+
+def checked_transform(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
+    """Return a transformation that accepts extra arguments."""
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(f"{name}={value!r} is not a gradient transformation. Pass one, such as optax.sgd(0.1).")
+    return optax.with_extra_args_support(value)
+
+
+def require_params(who: str, params: Any) -> None:
+    if params is None:
+        raise ValueError(f"{who} needs params, but got params=None. Call update(grads, state, params).")
+
+
+def check_state_fits(path: str, held: Sequence[int], needed: Sequence[int]) -> None:
+    """Refuse state of another shape, which might broadcast. `flax.serialization` restores it without a word."""
+    if tuple(held) != tuple(needed):
+        raise ValueError(
+            f"What is stored for {path} has shape {tuple(held)}, but its gradient needs {tuple(needed)}. "
+            "Make the state with init(params), or restore a checkpoint of this model."
+        )

@@ -1,0 +1,1 @@
+"""The pytree types that travel from the gradient to the update, and how options address their tensors."""

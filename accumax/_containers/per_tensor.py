@@ -1,0 +1,129 @@
+"""Masks, per-tensor settings and `sparse=`: options that refer to the original tree, even where it is packed."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import Partial
+
+from accumax._base.dtypes import is_inexact
+from accumax._base.trees import Path, PyTree, describe, flatten_named, is_absent
+from accumax._containers.packed import Packed, is_packed
+
+Mask = PyTree | Callable[[PyTree], PyTree]
+
+
+class Holder(NamedTuple):
+    """A leaf of the parameters, and the original tensors that it holds."""
+
+    path: Path
+    leaf: Any
+    tensors: Sequence[Path]
+    blocks: Sequence[int] | None = None  # Of each tensor, if they share a buffer.
+    packed: bool = False
+
+
+class Tensors:
+    """The original tensors of a tree. `holders` is in the order of `flatten_named`."""
+
+    def __init__(self, params: PyTree) -> None:
+        self._params = params
+        self.holders: list[Holder] = []
+        self._unheld: list[Path] = []  # Absent nodes and empty packed tensors: an option may name them or not.
+        for path, node in zip(*flatten_named(params, Packed)[:2], strict=True):
+            if is_packed(node):
+                self._add_packed(path, node)
+            elif is_absent(node):
+                self.holders.append(Holder(path, node, []))
+                self._unheld.append(path)
+            else:
+                self.holders.append(Holder(path, node, [path]))
+
+    def _add_packed(self, path: Path, packed: Packed) -> None:
+        buffers, layout = packed.tree_flatten()
+        for buffer, data in zip(layout.buffers, buffers, strict=True):
+            members = [layout.tensors[i] for i in buffer.members]
+            blocks = [t.blocks for t in members] if buffer.shared else None
+            self.holders.append(Holder((*path, buffer.key), data, [path + t.path for t in members], blocks, True))
+        self._unheld += [path + t.path for t in layout.tensors if not t.size]
+
+    def spread(self, name: str, option: PyTree) -> list[list[Any]]:
+        """Return, for each holder, the entry of the prefix tree `option` for each of its tensors."""
+        paths, values, _ = flatten_named(option, Partial)
+        entries = {path: value for path, value in zip(paths, values, strict=True) if not is_absent(value)}
+        used: set[Path] = set()
+
+        def find(holder: Holder, tensor: Path) -> Any:
+            # An option made by mapping over a Packed names its buffers instead of its tensors.
+            prefixes = (*_prefixes(tensor), holder.path)
+            prefix = next((prefix for prefix in prefixes if prefix in entries), None)
+            if prefix is None:
+                raise ValueError(
+                    f"{name} has no entry for {describe(tensor)}. Give one value, or a tree that is a prefix of the "
+                    f"parameters; this one has {_listed(list(entries), name)}."
+                )
+            used.add(prefix)
+            return entries[prefix]
+
+        spread = [[find(holder, tensor) for tensor in holder.tensors] for holder in self.holders]
+        unheld = set(self._unheld)
+        used.update(prefix for path in unheld for prefix in _prefixes(path))
+        unused = [path for path in entries if path and path not in used and unheld.isdisjoint(_prefixes(path))]
+        if unused:
+            raise ValueError(f"{_listed(unused, name)} matches no parameter. Remove it, or correct its name.")
+        return spread
+
+    def spread_mask(self, name: str, mask: Mask) -> list[list[bool]]:
+        """Like `spread`, for an Optax mask: a prefix tree of bools, or a function that makes one."""
+        # An Equinox module full of bools is callable too.
+        if callable(mask) and (isinstance(mask, Partial) or all(map(callable, jax.tree.leaves(mask)))):
+            original = jax.tree.map(
+                lambda x: x.tree_flatten()[1].abstract_tree() if is_packed(x) else x, self._params, is_leaf=is_packed
+            )
+            mask = mask(original)
+        for value in jax.tree.leaves(mask):
+            if isinstance(value, str) or getattr(value, "shape", ()) != ():
+                raise TypeError(f"{name} holds {value!r}. Give one bool for each tensor or subtree.")
+        return [list(map(bool, values)) for values in self.spread(name, mask)]
+
+
+def _prefixes(path: Path) -> list[Path]:
+    return [path[:length] for length in range(len(path) + 1)]
+
+
+def _listed(paths: Sequence[Path], root: str) -> str:
+    shown = ", ".join(describe(path, root) for path in paths[:6])
+    return (shown or "no entries") + (f" and {len(paths) - 6} more" if len(paths) > 6 else "")
+
+
+def find_tables(sparse: str | Mask | None, params: PyTree) -> list[Path]:
+    """Return the paths of the leaves that `sparse=` marks."""
+    if sparse is None:
+        return []
+    tensors = Tensors(params)
+    if isinstance(sparse, str):
+        try:
+            pattern = re.compile(sparse)
+        except re.error as error:
+            raise ValueError(f"sparse={sparse!r} is not a regular expression ({error}). Use re.escape.") from None
+        marks = [[bool(pattern.search("/".join(path))) for path in holder.tensors] for holder in tensors.holders]
+    else:
+        marks = tensors.spread_mask("sparse", sparse)
+
+    tables = [holder for holder, marked in zip(tensors.holders, marks, strict=True) if any(marked)]
+    if not tables:
+        paths = [path for holder in tensors.holders for path in holder.tensors]
+        raise ValueError(f"sparse={sparse!r} matches no parameter. Name a table among {_listed(paths, 'params')}.")
+    for table in tables:
+        if table.packed:
+            raise ValueError(
+                f"sparse={sparse!r} marks a tensor in the Packed at {describe(table.path[:-1])}, but a buffer has no "
+                "rows. Keep tables beside the packed tree."
+            )
+        if not (is_inexact(table.leaf) and jax.typeof(table.leaf).ndim):
+            raise ValueError(
+                f"sparse={sparse!r} marks {describe(table.path)}, which is {jax.typeof(table.leaf)} and not a table "
+                "of floating rows. Leave it out of sparse=."
+            )
+    return [table.path for table in tables]

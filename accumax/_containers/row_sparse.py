@@ -1,0 +1,208 @@
+"""`RowSparse`: a few rows of a table."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
+
+from accumax._base.checks import static_count
+from accumax._base.dtypes import abs_squared, is_inexact, scalar_dtype, wide, widen
+from accumax._base.mesh import Axes, gather_all, put_rows, take_rows, whole_rows
+from accumax._base.trees import PyTree
+
+_MAX_ID = np.iinfo(np.int32).max
+
+
+@functools.cache
+def _id_dtype() -> Any:
+    """Return a key type to keep ids in. JAX refuses arithmetic on keys, and its error quotes the tag."""
+    from jax.extend.random import define_prng_impl
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError("The ids of a RowSparse are not a random key.")
+
+    tag = "RowSparse ids: wrap this transform in accumax.sparse_rows"
+    return define_prng_impl(
+        key_shape=(1,), seed=refuse, split=refuse, random_bits=refuse, fold_in=refuse, name="row_ids", tag=tag
+    )
+
+
+def _seal(ids: Array) -> Array:
+    # Stored as id + 1, so that `zeros_like` of a RowSparse is all padding and touches no row.
+    return jax.random.wrap_key_data((ids.astype(jnp.uint32) + 1)[..., None], impl=_id_dtype())
+
+
+def _int32_ids(ids: Any) -> Array:
+    """Narrow ids to int32. Those that do not fit become padding instead of wrapping round to a real row."""
+    xp = jnp if isinstance(ids, jax.Array) else np
+    ids = xp.asarray(ids)
+    if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"ids has dtype {ids.dtype}. Pass integer row numbers.")
+    if ids.size and np.iinfo(ids.dtype).max > _MAX_ID:
+        ids = xp.where((ids >= 0) & (ids <= _MAX_ID), ids.astype(np.int32), -1)
+    return jnp.asarray(ids, jnp.int32)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowSparse:
+    """A table that is zero except in some rows: the gradient or the update of an embedding.
+
+    Values that share an id add up. A negative or too large id is padding and touches no row. `table + rows` adds the
+    rows to a table and rounds once, which is all that `optax.apply_updates` needs. A stock Optax transform that would
+    do arithmetic on the ids raises instead; wrap it in `sparse_rows`.
+
+    Args:
+        ids: Row numbers, of any shape. They are flattened.
+        values: One row for each id, of shape `ids.shape + row_shape`.
+        num_rows: Rows in the whole table.
+
+    Examples:
+        >>> rows = RowSparse(jnp.array([1, 1, -1]), jnp.array([[3.0], [4.0], [9.0]]), num_rows=3)
+        >>> rows.to_dense().ravel().tolist()
+        [0.0, 7.0, 0.0]
+    """
+
+    __array_ufunc__ = None  # A NumPy table then defers to `__radd__`, as a JAX one does.
+
+    values: Array
+    """One row for each id."""
+    num_rows: int
+    """Rows in the whole table."""
+    _sealed: Array
+    # Saves a second sort within one trace. Not part of the pytree: whoever maps over the leaves may change the ids.
+    _merged: bool = False
+
+    def __init__(self, ids: ArrayLike | Sequence[int], values: ArrayLike | Sequence[Any], num_rows: int) -> None:
+        ids, values = _int32_ids(ids), jnp.asarray(values)
+        if values.shape[: ids.ndim] != ids.shape:
+            raise ValueError(
+                f"values has shape {values.shape} and ids {ids.shape}. Pass one row of values for each id."
+            )
+        self.num_rows = static_count("num_rows", num_rows)
+        if self.num_rows > _MAX_ID:
+            raise ValueError(f"num_rows={num_rows} does not fit int32 ids. Split the table.")
+        self._sealed = _seal(whole_rows(ids, ids.ndim).ravel())
+        self.values = whole_rows(values, ids.ndim).reshape(ids.size, *values.shape[ids.ndim :])
+
+    @property
+    def ids(self) -> Array:
+        """The row numbers, as a flat int32 array."""
+        return (jax.random.key_data(self._sealed)[..., 0] - 1).astype(jnp.int32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole table."""
+        return (self.num_rows, *self.values.shape[1:])
+
+    def coalesce(self) -> "RowSparse":
+        """Sum the values that share an id, in float32 or wider.
+
+        The result has as many entries: each id once and in order, then padding whose id is `num_rows` and whose
+        values are 0.
+        """
+        if self._merged:
+            return self
+        size = self.values.shape[0]
+        ids, values = jnp.where(is_row(self), self.ids, self.num_rows), widen(self.values)
+        if size:
+            # Sorting the ids alone and looking each one up is several times faster on a CPU than an argsort.
+            ordered = jnp.sort(ids, stable=False)
+            slots = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=jnp.int32)
+            distinct = jnp.full_like(ordered, self.num_rows).at[slots].set(ordered, indices_are_sorted=True)
+            segments = jnp.where(ids < self.num_rows, jnp.searchsorted(distinct, ids, method="scan_unrolled"), size)
+            ids, values = distinct, jax.ops.segment_sum(values, segments, size)
+        return assume_merged(RowSparse(ids, values, self.num_rows))
+
+    def to_dense(self) -> Array:
+        """Return the whole table, in float32 or wider."""
+        return self + jnp.zeros(self.shape, wide(self.values.dtype))
+
+    def __add__(self, table: ArrayLike) -> Array:
+        table = jnp.asarray(table)
+        if table.shape != self.shape:
+            raise ValueError(f"A RowSparse of shape {self.shape} cannot be added to an array of shape {table.shape}.")
+        rows = self.coalesce()
+        dtype = wide(table.dtype, rows.values.dtype)
+        if table.dtype == dtype:
+            return put_rows(table, rows.ids, rows.values, add=True)
+        return put_rows(table, rows.ids, take_rows(table, rows.ids).astype(dtype) + rows.values.astype(dtype))
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        if not hasattr(self.values, "shape"):
+            return f"RowSparse(values={self.values!r}, num_rows={self.num_rows})"
+        return f"RowSparse(values={self.values.dtype}{list(self.values.shape)}, num_rows={self.num_rows})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        return [(GetAttrKey("_sealed"), self._sealed), (GetAttrKey("values"), self.values)], self.num_rows
+
+    @classmethod
+    def tree_unflatten(cls, num_rows: int, children: Sequence[Any]) -> Self:
+        rows = object.__new__(cls)
+        rows.num_rows, (rows._sealed, rows.values) = num_rows, children
+        return rows
+
+
+def is_sparse(node: Any) -> bool:
+    return isinstance(node, RowSparse)
+
+
+def is_row(rows: RowSparse) -> Array:
+    """Return which entries are not padding."""
+    return (rows.ids >= 0) & (rows.ids < rows.num_rows)
+
+
+def assume_merged(rows: RowSparse) -> RowSparse:
+    """Record that `rows` holds no id twice."""
+    rows._merged = True
+    return rows
+
+
+def map_values(fn: Callable[[Array], Array], tree: PyTree) -> PyTree:
+    """Apply `fn` to every floating dense leaf and to the values of every `RowSparse`."""
+
+    def apply(x: Any) -> Any:
+        if is_sparse(x):
+            return RowSparse(x.ids, fn(x.values), x.num_rows)
+        return fn(x) if is_inexact(x) else x
+
+    return jax.tree.map(apply, tree, is_leaf=is_sparse)
+
+
+def concatenate_rows(parts: Sequence[RowSparse]) -> RowSparse:
+    dtype = wide(*(part.values.dtype for part in parts))
+    values = jnp.concatenate([part.values.astype(dtype) for part in parts])
+    return RowSparse(jnp.concatenate([part.ids for part in parts]), values, parts[0].num_rows)
+
+
+def sum_over_devices(tree: PyTree, axes: Axes) -> PyTree:
+    """Add up a tree over mesh axes. The sum of each device's `RowSparse` is all their rows."""
+
+    def total(x: Any) -> Any:
+        if is_sparse(x):
+            return RowSparse(gather_all(x.ids, axes), gather_all(x.values, axes), x.num_rows)
+        return jax.lax.psum(x, axes).astype(x.dtype)
+
+    return jax.tree.map(total, tree, is_leaf=is_sparse)
+
+
+def global_norm(tree: PyTree) -> Array:
+    """Return the L2 norm of a whole tree, in float32 or wider.
+
+    A `RowSparse` counts as its dense table does: duplicates are merged first. Integer leaves are left out.
+
+    Examples:
+        >>> float(global_norm({"table": RowSparse([1, 1], [3.0, 4.0], num_rows=2)}))
+        7.0
+    """
+    leaves = [x.coalesce().values if is_sparse(x) else x for x in jax.tree.leaves(tree, is_sparse)]
+    dtype = scalar_dtype(leaves)
+    squares = [jnp.sum(abs_squared(widen(x)).real).astype(dtype) for x in leaves if is_inexact(x)]
+    return jnp.sqrt(sum(squares, jnp.zeros((), dtype)))
