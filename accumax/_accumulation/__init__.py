@@ -1,0 +1,1 @@
+"""Accumulation across steps."""

@@ -1,0 +1,94 @@
+"""The state of `accumulate`, which is a stored format, and the functions that read it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from accumax._accumulation.held_rows import HeldRows
+from accumax._accumulation.tally import Tally
+from accumax._base.average import average
+from accumax._base.order import is_window_state
+from accumax._base.trees import PyTree, find_nodes
+
+
+class AccumulateState(NamedTuple):
+    """With `axis_name`, `grad_sum`, `tally` and the ids and values in `rows` have a leading axis over devices."""
+
+    mini_step: Array  # Calls in the open window.
+    gradient_step: Array  # Updates so far.
+    updated: Array
+    grad_sum: PyTree  # `optax.MaskedNode` for integer leaves and for the tables in `rows`.
+    rows: dict[str, HeldRows]
+    tally: Tally
+    last_tally: Tally
+    inner_state: optax.OptState
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """What a closed window held."""
+
+    value: Array
+    """The weighted mean of the `value=` of its calls; 0 if none had both a value and a weight."""
+    weight: Array
+    """Its total weight."""
+    skipped: Array
+    """How many of its batches were skipped."""
+
+
+def _find(state: PyTree) -> Any:
+    found = find_nodes(state, is_window_state)
+    if not found:
+        raise ValueError(f"state, a {type(state).__name__}, holds no accumulator. Pass the state of accumulate(...).")
+    if len(found) > 1:
+        raise ValueError(f"state holds {len(found)} accumulators side by side. Pass the part that holds just one.")
+    return found[0]
+
+
+def _arrays(field: PyTree) -> list[Array]:
+    # `nnx.Optimizer` keeps each array in a box.
+    return [jnp.asarray(x) for x in jax.tree.leaves(field)]
+
+
+def has_updated(state: optax.OptState) -> Array:
+    """Return whether the last call ran the inner optimizer.
+
+    Like `update_count` and `last_window`, this finds the accumulator inside any pytree: a chain's state, a
+    `TrainState`, an `nnx.Optimizer`. Of nested accumulators it reads the outermost.
+
+    Raises:
+        ValueError: If there is no accumulator, or several side by side.
+    """
+    found = _find(state)
+    if isinstance(found, AccumulateState):
+        return _arrays(found.updated)[0]
+    mini_step, gradient_step = _arrays((found.mini_step, found.gradient_step))
+    return (mini_step == 0) & (gradient_step > 0)
+
+
+def update_count(state: optax.OptState) -> Array:
+    """Return how many times the inner optimizer has run."""
+    return _arrays(_find(state).gradient_step)[0]
+
+
+def last_window(state: optax.OptState) -> Window:
+    """Return `.value`, `.weight` and `.skipped` of the last closed window, for logging. Before the first, all are 0.
+
+    Examples:
+        >>> tx = accumax.accumulate(optax.sgd(0.1), every_k=2)
+        >>> state = tx.init(0.0)
+        >>> for loss, weight in [(4.0, 1), (0.0, 3)]:
+        ...     _, state = tx.update(1.0, state, value=loss, weight=weight)
+        >>> float(last_window(state).value), float(last_window(state).weight)
+        (1.0, 4.0)
+    """
+    found = _find(state)
+    if not isinstance(found, AccumulateState):
+        raise ValueError("state is that of MultiSteps, which keeps no record of a window. Use accumulate.")
+    tally = Tally(*_arrays(found.last_tally))
+    return Window(average(tally.value_sum, tally.value_weight), tally.weight_sum, tally.skipped)
