@@ -1,0 +1,1 @@
+"""Choosing hard examples."""

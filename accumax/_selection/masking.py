@@ -1,0 +1,67 @@
+"""`mask_hard_examples`: selection as a gradient transformation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from accumax._base.average import average, weighted
+from accumax._base.dtypes import is_inexact
+from accumax._base.mesh import take_rows
+from accumax._base.order import MaskHardExamplesState
+from accumax._base.trees import PyTree, describe, is_absent
+from accumax._containers.gradients import Gradients, is_trained, no_update
+from accumax._selection.selectors import Selector, check_selector, run_selector
+
+
+def mask_hard_examples(select: Selector) -> optax.GradientTransformationExtraArgs:
+    """Turn per-example gradients into the mean gradient of the chosen examples. Put it first in the chain.
+
+    `update` needs `losses=`, of shape `(n,)`, and takes `select_key=` for the selector. Use this where per-example
+    gradients exist anyway; `batch_grad(select=...)` gives the same mean without making them.
+
+    Examples:
+        >>> tx = mask_hard_examples(accumax.hardest(2))
+        >>> mean, _ = tx.update(jnp.array([1.0, 2.0, 6.0]), tx.init(0.0), losses=jnp.array([5.0, 0.0, 7.0]))
+        >>> float(mean)
+        3.5
+    """
+    check_selector(select)
+
+    def update(
+        updates: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        losses: ArrayLike | None = None,
+        select_key: Array | None = None,
+        **_: Any,
+    ) -> tuple[PyTree, optax.OptState]:
+        if losses is None:
+            raise ValueError("mask_hard_examples got no losses. Call update(grads, state, params, losses=losses).")
+        grads = Gradients(updates, params)
+        grads.refuse_rows("mask_hard_examples", "Use batch_grad(select=..., sparse=...).")
+        losses = jnp.asarray(losses)
+        selection = run_selector(select, losses, None, select_key)
+
+        means = []
+        for path, grad, param in grads:
+            if is_absent(grad):
+                means.append(grad)
+                continue
+            needed = (*losses.shape, *(jnp.shape(grad)[1:] if param is None else jnp.shape(param)))
+            if jnp.shape(grad) != needed:
+                raise ValueError(
+                    f"{describe(path, 'grads')} has shape {jnp.shape(grad)}, but mask_hard_examples needs per-example "
+                    f"gradients of shape {needed}. Make them with jax.vmap(jax.grad(...)), and put it first."
+                )
+            if is_trained(grad, param) and is_inexact(grad if param is None else param):
+                total = weighted(take_rows(grad, selection.indices), selection.valid).sum(axis=0)
+                means.append(average(total, selection.valid.sum()))
+            else:
+                means.append(jnp.zeros(needed[1:], no_update(grad, param).dtype))
+        return grads.unflatten(means), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: MaskHardExamplesState(), update)
