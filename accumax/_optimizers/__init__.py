@@ -1,0 +1,1 @@
+"""Optimizers, and the wrappers that change what an optimizer sees."""

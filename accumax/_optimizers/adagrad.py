@@ -1,0 +1,93 @@
+"""Adagrad."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from accumax._base.checks import check_not_negative
+from accumax._base.dtypes import abs_squared, scalar_as
+from accumax._base.mesh import full_on, on_mesh_of, placement, vary, varying_axes
+from accumax._base.trees import PyTree, find_nodes
+from accumax._containers.packed import is_packed
+from accumax._containers.per_tensor import Tensors
+from accumax._optimizers.settings import ScalarOrScheduleTree, Setting
+from accumax._optimizers.shell import Step, check_scaling, moment_dtype, schedule_count, schedule_state
+
+
+def adagrad(
+    learning_rate: ScalarOrScheduleTree,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-7,
+    *,
+    eps_inside_root: bool = True,
+    rowwise: bool = False,
+    clip_gradient: ArrayLike | None = None,
+    rescale_grad: ArrayLike = 1.0,
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad with per-tensor learning rates. With Optax's arguments it has Optax's numbers and state.
+
+    With g = clip(rescale_grad·grad) and s the sum of every g² so far, the update is -lr·g / √(s + eps).
+    `update(..., rescale_grad=r)` overrides the factor for one call, and skips the step if r is 0 or not finite.
+
+    Args:
+        learning_rate: A number, a schedule, or a prefix tree of those.
+        initial_accumulator_value: Where s starts.
+        eps: Keeps the division finite.
+        eps_inside_root: If false, divide by √s + eps, as torch does.
+        rowwise: Keep one s for each row, which adds up the row's mean g². Not for a `Packed`.
+        clip_gradient: Clamp each element of the rescaled gradient to ±this.
+        rescale_grad: Multiplies the gradient.
+
+    Examples:
+        >>> state = adagrad(0.1, rowwise=True).init(jnp.zeros((1000, 64)))
+        >>> optax.tree.get(state, "sum_of_squares").shape
+        (1000,)
+    """
+    check_not_negative("initial_accumulator_value", initial_accumulator_value)
+    check_not_negative("eps", eps)
+    check_scaling(clip_gradient, rescale_grad)
+    rates = Setting("learning_rate", learning_rate)
+
+    def initial_sum(param: Any) -> Array:
+        dtype = moment_dtype(param)
+        value = jnp.real(initial_accumulator_value)
+        if not rowwise:
+            return jnp.full_like(param, value, dtype)
+        mesh, spec = placement(param)
+        return vary(full_on(mesh, spec[:1], jnp.shape(param)[:1], value, dtype), varying_axes(param))
+
+    def init(params: PyTree) -> optax.OptState:
+        if rowwise and find_nodes(params, is_packed):
+            raise ValueError("rowwise=True got a Packed, but a buffer has no rows. Keep tables beside the packed tree.")
+        rates.check(params)
+        sums = optax.ScaleByRssState(jax.tree.map(initial_sum, params))
+        return on_mesh_of(params, (sums, schedule_state(rates.is_scheduled)))
+
+    def advance(grad: Array, total: Array) -> tuple[Array]:
+        squares = abs_squared(grad)
+        if rowwise and grad.size:
+            return (total + squares.mean(axis=range(1, grad.ndim)),)
+        return (total if rowwise else total + squares,)
+
+    def direction(grad: Array, _: Any, total: Array, *, lr: Any) -> Array:
+        total = total.reshape(total.shape + (1,) * (grad.ndim - total.ndim))
+        # A sum of 0 has seen only zeros. It must not give 0/0, nor an infinite derivative.
+        unseen, epsilon = total == 0, scalar_as(eps, total.dtype)
+        total = jnp.where(unseen, 1, total)
+        scale = lax.rsqrt(total + epsilon) if eps_inside_root else 1 / (jnp.sqrt(total) + epsilon)
+        return -lr * jnp.where(unseen, 0, scale) * grad
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, *, rescale_grad: ArrayLike = rescale_grad, **_: Any
+    ) -> tuple[PyTree, optax.OptState]:
+        step = Step("adagrad", updates, params, rescale_grad, clip_gradient)
+        sums, rate_state = state
+        settings = {"lr": rates.at(schedule_count(rate_state), Tensors(updates))}
+        updates, (total,) = step.apply(advance, direction, (sums.sum_of_squares,), settings, rowwise)
+        return updates, (optax.ScaleByRssState(total), step.count(rate_state))
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,129 @@
+"""AdamW."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from accumax._base.checks import check_not_negative, check_number, require_params
+from accumax._base.dtypes import abs_squared, check_storage_dtype, scalar_as, scalar_dtype
+from accumax._base.mesh import on_mesh_of
+from accumax._base.trees import PyTree
+from accumax._containers.per_tensor import Mask, Tensors
+from accumax._optimizers.settings import ScalarOrScheduleTree, Setting
+from accumax._optimizers.shell import Step, check_scaling, moment_dtype, schedule_count, schedule_state
+
+
+def adamw(
+    learning_rate: ScalarOrScheduleTree,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: ScalarOrScheduleTree = 1e-4,
+    mask: Mask | None = None,
+    *,
+    nesterov: bool = False,
+    eta: ScalarOrScheduleTree = 1.0,
+    clip_gradient: ArrayLike | None = None,
+    rescale_grad: ArrayLike = 1.0,
+    bias_correction: bool = True,
+    scale_decay_by_lr: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """AdamW with per-tensor settings. With Optax's arguments it has Optax's numbers and state.
+
+    With g = clip(rescale_grad·grad) and m̂, v̂ the moments of g, the update is
+
+        -eta·(lr·m̂ / (√(v̂ + eps_root) + eps) + (lr or 1)·weight_decay·w)
+
+    `update(..., rescale_grad=r)` overrides the factor for one call. If r is 0 or not finite, the step is skipped: the
+    update is 0 and the state stays as it is.
+
+    Args:
+        learning_rate: A number, a schedule, or a prefix tree of those. For a `Packed`, trees and masks refer to the
+            original tree.
+        b1: Decay of the first moment, in [0, 1).
+        b2: Decay of the second moment, in [0, 1).
+        eps: Added to the square root.
+        eps_root: Added under the square root.
+        mu_dtype: The dtype of the first moment. By default moments are float32, or the parameter's dtype if wider.
+        weight_decay: A number, a schedule, or a prefix tree of those.
+        mask: Which tensors decay: a prefix tree of bools, or a function of the parameters that returns one.
+        nesterov: Use Nesterov momentum.
+        eta: Multiplies the whole update. A number, a schedule, or a prefix tree of those.
+        clip_gradient: Clamp each element of the rescaled gradient to ±this.
+        rescale_grad: Multiplies the gradient.
+        bias_correction: If false, use the moments as they are.
+        scale_decay_by_lr: If false, the decay is not multiplied by the learning rate.
+
+    Examples:
+        >>> params = {"body": jnp.zeros(2), "head": jnp.zeros(2)}
+        >>> tx = adamw({"body": 0.01, "head": 0.1})
+        >>> updates, _ = tx.update({"body": jnp.ones(2), "head": jnp.ones(2)}, tx.init(params), params)
+        >>> round(float(updates["body"][0]), 4), round(float(updates["head"][0]), 4)
+        (-0.01, -0.1)
+    """
+    remedy = "Use a number in [0, 1). If inject_hyperparams rounded it to half precision, set its hyperparam_dtype."
+    for name, beta in (("b1", b1), ("b2", b2)):
+        check_number(name, beta, lambda x: 0 <= x < 1, remedy)
+    check_not_negative("eps", eps)
+    check_not_negative("eps_root", eps_root)
+    check_storage_dtype("mu_dtype", mu_dtype)
+    check_scaling(clip_gradient, rescale_grad)
+    rates, etas = Setting("learning_rate", learning_rate), Setting("eta", eta)
+    decays = Setting("weight_decay", weight_decay, mask)
+
+    def init(params: PyTree) -> optax.OptState:
+        for setting in (rates, decays, etas):
+            setting.check(params)
+        moments = optax.ScaleByAdamState(
+            count=jnp.zeros((), jnp.int32),
+            mu=jax.tree.map(lambda x: jnp.zeros_like(x, moment_dtype(x, mu_dtype)), params),
+            nu=jax.tree.map(lambda x: jnp.zeros_like(x, moment_dtype(x)), params),
+        )
+        # Optax does not export the state class of a decay schedule.
+        decay_state = optax.add_decayed_weights(optax.constant_schedule(0) if decays.is_scheduled else 0).init(())
+        if mask is not None:
+            decay_state = optax.MaskedState(decay_state)
+        return on_mesh_of(params, (moments, decay_state, schedule_state(rates.is_scheduled)))
+
+    def advance(grad: Array, mu: Array, nu: Array) -> tuple[Array, Array]:
+        beta1, beta2 = scalar_as(b1, grad.dtype), scalar_as(b2, grad.dtype)
+        return (1 - beta1) * grad + beta1 * mu, (1 - beta2) * abs_squared(grad) + beta2 * nu
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, *, rescale_grad: ArrayLike = rescale_grad, **_: Any
+    ) -> tuple[PyTree, optax.OptState]:
+        require_params("adamw", params)
+        step, tensors = Step("adamw", updates, params, rescale_grad, clip_gradient), Tensors(updates)
+        moments, decay_state, rate_state = state
+        t = jnp.asarray(moments.count, scalar_dtype(jax.tree.leaves(params))) + 1
+
+        def debias(beta: ArrayLike, t: Array) -> Any:
+            # As a reciprocal, it takes two of the three divisions out of the kernel.
+            return 1 / (1 - scalar_as(beta, t.dtype) ** t) if bias_correction else 1
+
+        factors = debias(b1, t), debias(b1, t + 1), debias(b2, t)
+
+        def direction(grad: Array, param: Array, mu: Array, nu: Array, *, lr: Any, decay: Any, eta: Any) -> Array:
+            now, ahead, second, beta1, outside, inside = (scalar_as(x, mu.dtype) for x in (*factors, b1, eps, eps_root))
+            mu = (beta1 * ahead) * mu + ((1 - beta1) * now) * grad if nesterov else now * mu
+            change = (-eta * lr) * mu / (jnp.sqrt(second * nu + inside) + outside)
+            if isinstance(decay, float) and decay == 0:
+                return change
+            return change - (eta * decay * (lr if scale_decay_by_lr else 1)) * param
+
+        settings = {
+            "lr": rates.at(schedule_count(rate_state), tensors),
+            "decay": decays.at(schedule_count(decay_state), tensors),
+            "eta": etas.at(moments.count, tensors),
+        }
+        updates, (mu, nu) = step.apply(advance, direction, (moments.mu, moments.nu), settings)
+        count, decay_state, rate_state = step.count((moments.count, decay_state, rate_state))
+        return updates, (optax.ScaleByAdamState(count, mu, nu), decay_state, rate_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,127 @@
+"""`sparse_rows`: run an optimizer on the rows that a gradient touches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import keystr
+
+from accumax._base.average import weighted
+from accumax._base.checks import checked_transform
+from accumax._base.dtypes import dtype_of
+from accumax._base.mesh import cast_like, on_mesh_of, put_rows, take_rows
+from accumax._base.order import refuse_window_inside_rows
+from accumax._base.trees import Path, PyTree, describe, flatten_named, is_absent
+from accumax._containers.gradients import Gradients, check_shapes, is_trained
+from accumax._containers.row_sparse import RowSparse, assume_merged, is_row, is_sparse
+
+
+def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Lift an elementwise optimizer, or a clip, to `RowSparse` gradients, at the cost of the rows they touch.
+
+    Duplicates are merged, the touched rows of the parameters and of the state are gathered, `inner` runs on those,
+    and the new state is scattered back. Other rows keep their weights and state bit for bit, so they neither decay nor
+    coast on momentum. A per-tensor statistic, such as LAMB's norms, sees only the touched rows. Dense leaves go
+    through `inner` as they are, and the state is `inner`'s own.
+
+    Raises:
+        ValueError: If `inner` keeps state for a table that is not per row, or accumulates over calls.
+
+    Examples:
+        >>> table = jnp.zeros((4, 1))
+        >>> tx = sparse_rows(optax.sgd(1.0))
+        >>> updates, _ = tx.update(accumax.RowSparse([2, 2], [[1.0], [2.0]], num_rows=4), tx.init(table), table)
+        >>> optax.apply_updates(table, updates).ravel().tolist()
+        [0.0, 0.0, -3.0, 0.0]
+    """
+    inner = checked_transform("inner", inner)
+
+    def init(params: PyTree) -> optax.OptState:
+        state = inner.init(params)
+        refuse_window_inside_rows(state)
+        return on_mesh_of(params, state)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, optax.OptState]:
+        grads = Gradients(updates, params)
+        tables = {path: grad.coalesce() for path, grad, _ in grads if is_sparse(grad)}
+        held, state_def = jax.tree.flatten(state)
+        owners = _row_owners(inner, state, grads, tables) if tables else [None] * len(held)
+
+        def gather(path: Path | None, x: Any) -> Any:
+            if path not in tables or x is None:
+                return x
+            # Without the barrier XLA repeats the gather in later kernels, and copies the table to keep it readable.
+            return lax.optimization_barrier(take_rows(x, tables[path].ids, "fill"))
+
+        for path, grad, param in grads:
+            if path in tables:
+                check_shapes(path, grad, param)
+        given = [
+            tables[path].values if path in tables else grad if is_trained(grad, param) else None
+            for path, grad, param in grads
+        ]
+        row_params = None if params is None else grads.unflatten([gather(path, x) for path, _, x in grads])
+        row_state = state_def.unflatten(map(gather, owners, held))
+        changes, row_state = inner.update(grads.rebuild(given), row_state, row_params, **extra)
+
+        results = [
+            _as_rows(tables[path], x) if path in tables else x
+            for path, x in zip(grads.paths, grads.results_for(given, changes), strict=True)
+        ]
+        new_state = [
+            cast_like(new, old) if path is None else put_rows(old, tables[path].ids, new)
+            for path, new, old in zip(owners, state_def.flatten_up_to(row_state), held, strict=True)
+        ]
+        return grads.rebuild(results), state_def.unflatten(new_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _as_rows(grad: RowSparse, values: Any) -> RowSparse:
+    return assume_merged(RowSparse(grad.ids, weighted(values, is_row(grad)), grad.num_rows))
+
+
+class _Owner:
+    """A leaf that names the table of a leaf of the state."""
+
+    def __init__(self, table: Path | None) -> None:
+        self.table = table
+
+
+def _row_owners(
+    inner: optax.GradientTransformation, state: optax.OptState, grads: Gradients, tables: Mapping[Path, RowSparse]
+) -> list[Path | None]:
+    """Return, for each leaf of the state, the table whose rows it holds, if any."""
+
+    def mark(tree: PyTree) -> PyTree:
+        paths, leaves, treedef = flatten_named(tree)
+        owners = [next((table for table in tables if path[: len(table)] == table), None) for path in paths]
+        return treedef.unflatten(
+            [x if is_absent(x) else _Owner(table) for x, table in zip(leaves, owners, strict=True)]
+        )
+
+    marked = optax.tree_map_params(inner, mark, state, is_leaf=lambda _: True)
+    owners = [x.table if isinstance(x, _Owner) else None for x in jax.tree.leaves(marked)]
+
+    # State is per row if it grows by exactly one row when its table does.
+    def probe(path: Path, grad: Any, param: Any) -> Any:
+        like = (grad.values if is_sparse(grad) else grad) if param is None else param
+        if path in tables:
+            return jax.ShapeDtypeStruct((grad.num_rows + 1, *grad.shape[1:]), dtype_of(like))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)), like)
+
+    grown = jax.tree.leaves(jax.eval_shape(inner.init, grads.unflatten([probe(*leaf) for leaf in grads])))
+    for (keys, x), table, probed in zip(jax.tree.leaves_with_path(state), owners, grown, strict=True):
+        shape = jnp.shape(x)
+        if probed.shape != (shape if table is None else (tables[table].num_rows + 1, *shape[1:])) or (
+            table is not None and shape[:1] != (tables[table].num_rows,)
+        ):
+            raise ValueError(
+                f"state{keystr(keys)}, of shape {shape}, is not per row of "
+                f"{' or '.join(map(describe, tables if table is None else [table]))}, so sparse_rows cannot update a "
+                "part of it. Use an elementwise optimizer for the table, with state made by init(params)."
+            )
+    return owners
