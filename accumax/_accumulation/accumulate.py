@@ -18,8 +18,8 @@ from accumax._base import checks
 from accumax._base.average import average
 from accumax._base.dtypes import check_storage_dtype, scalar_dtype
 from accumax._base.mesh import as_axes, cast_like, on_mesh_of
-from accumax._base.order import refuse_masking_inside
-from accumax._base.trees import PyTree
+from accumax._base.order import is_window_state, refuse_masking_inside
+from accumax._base.trees import PyTree, find_nodes
 from accumax._containers.gradients import Gradients
 from accumax._containers.per_tensor import Mask
 from accumax._containers.row_sparse import assume_merged, concatenate_rows, is_sparse, map_values, sum_over_devices
@@ -140,7 +140,9 @@ def accumulate(
             # Dividing here, by 1 on most calls, is free: it fuses with the addition. In the gate it costs a pass.
             window, total = reduce_dense(sums, jnp.where(closes, tally.weight_sum, 1)), tally
         runs = closes & (total.weight_sum > 0)
-        extra |= {"weight": total.weight_sum, "flush": flush}
+        # Optax's line searches refuse any argument that their `value_fn` does not take.
+        if "value_fn" not in extra or find_nodes(state.inner_state, is_window_state):
+            extra |= {"weight": total.weight_sum, "flush": flush}
         if extra.get("value") is not None:
             extra["value"] = average(total.value_sum, total.value_weight)
 

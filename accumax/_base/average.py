@@ -9,7 +9,7 @@ from accumax._base.dtypes import dtype_of, wide, widen
 
 def weighted(x: ArrayLike, weight: ArrayLike) -> Array:
     """Return weight·x in float32 or wider. `weight` covers the leading axes; where it is 0, even NaN gives 0."""
-    x, weight = widen(x), jnp.asarray(weight)
+    x, weight = widen(x), widen(weight)
     weight = weight.reshape(weight.shape + (1,) * (x.ndim - weight.ndim))
     return weight.astype(x.dtype) * jnp.where(weight != 0, x, 0)
 

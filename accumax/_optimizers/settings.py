@@ -12,7 +12,8 @@ from jax.tree_util import Partial
 
 from accumax._base.checks import check_number, is_traced, known
 from accumax._base.trees import PyTree, describe, flatten_named, is_absent
-from accumax._containers.per_tensor import Mask, Tensors
+from accumax._containers.layout import BLOCK
+from accumax._containers.per_tensor import Holder, Mask, Tensors
 
 ScalarOrScheduleTree = optax.ScalarOrSchedule | PyTree
 
@@ -44,7 +45,7 @@ class Setting:
         return [[value if keep else 0.0 for value, keep in zip(*pair, strict=True)] for pair in pairs]
 
     def at(self, count: Any, tensors: Tensors) -> list[Any]:
-        """Return a scalar for each leaf; for a packed buffer whose tensors differ, a column with one for each block."""
+        """Return a scalar for each leaf; for a packed buffer whose tensors differ, an array of the buffer's shape."""
         values: dict[int, Any] = {}
 
         def evaluate(entry: Any) -> Any:
@@ -54,22 +55,20 @@ class Setting:
             return values[id(entry)]
 
         pairs = zip(self._spread(tensors), tensors.holders, strict=True)
-        return [_per_block([evaluate(entry) for entry in entries], holder.blocks) for entries, holder in pairs]
+        return [_for_leaf([evaluate(entry) for entry in entries], holder) for entries, holder in pairs]
 
 
-def _per_block(values: Sequence[Any], blocks: Sequence[int] | None) -> Any:
-    traced = {id(x): x for x in values if is_traced(x)}
-    if blocks is None or len({id(x) if is_traced(x) else x for x in values}) == 1:
-        return values[0] if values else None
-    dtype = jax.dtypes.canonicalize_dtype(float)
-
-    def column(per_tensor: Sequence[Any], dtype: Any) -> np.ndarray:
-        return np.repeat(np.asarray(per_tensor, dtype), blocks)[:, None]
-
-    numbers = column([0.0 if is_traced(x) else x for x in values], dtype)
-    if not traced:
-        return numbers
-    order = {key: i for i, key in enumerate(traced)}
-    index = column([order.get(id(x), -1) for x in values], np.int32)
-    table = jnp.stack([jnp.real(x).astype(dtype) for x in traced.values()])
-    return jnp.where(index < 0, numbers, table.at[np.maximum(index, 0)].get(mode="promise_in_bounds"))
+def _for_leaf(values: Sequence[Any], holder: Holder) -> Any:
+    if is_absent(holder.leaf):
+        return None
+    if holder.blocks is None or len({id(x) if is_traced(x) else x for x in values}) == 1:
+        return values[0]
+    blocks, dtype = holder.blocks, jax.dtypes.canonicalize_dtype(float)
+    per_block = np.repeat(np.array([0.0 if is_traced(x) else x for x in values], dtype), blocks)
+    if traced := {id(x): x for x in values if is_traced(x)}:
+        order = {key: i for i, key in enumerate(traced)}
+        index = np.repeat(np.array([order.get(id(x), -1) for x in values], np.int32), blocks)
+        table = jnp.stack([jnp.real(x).astype(dtype) for x in traced.values()])
+        per_block = jnp.where(index < 0, per_block, table.at[np.maximum(index, 0)].get(mode="promise_in_bounds"))
+    # XLA fuses this broadcast into the kernel that uses it, so only `per_block` is ever stored.
+    return jnp.broadcast_to(per_block[:, None], (sum(blocks), BLOCK)).reshape(jnp.shape(holder.leaf))

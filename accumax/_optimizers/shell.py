@@ -15,7 +15,6 @@ from accumax._base.dtypes import dtype_of, is_inexact, is_usable_factor, promote
 from accumax._base.mesh import cast_like
 from accumax._base.trees import PyTree
 from accumax._containers.gradients import Gradients, check_shapes, is_trained, no_update
-from accumax._containers.layout import BLOCK
 
 Advance = Callable[..., tuple[Array, ...]]
 """`(grad, *moments) -> moments`, for one tensor, one packed buffer or the gathered rows of one table."""
@@ -94,19 +93,17 @@ class Step:
     ) -> tuple[Array, list[Array]]:
         given = [dtype_of(x) for x in (grad, param) if x is not None and is_inexact(x)] or [dtype_of(old[-1])]
         dtype = wide(*given, dtype_of(old[-1]))
-        in_blocks = any(jnp.ndim(value) for value in settings.values())
 
         def load(x: Any) -> Array:
-            x = jnp.asarray(x).astype(dtype)
-            return x.reshape(-1, BLOCK) if in_blocks else x
+            return jnp.asarray(x).astype(dtype)
 
         g, before = self._scale(load(grad)), [load(x) for x in old]
         # The direction reads the moments as they are stored, so XLA can overwrite the old ones in place.
         after = [self._unless_skipped(*pair) for pair in zip(advance(g, *before), before, strict=True)]
         settings = {name: scalar_as(value, dtype) for name, value in settings.items()}
         update = self._unless_skipped(direction(g, None if param is None else load(param), *after, **settings), 0)
-        stored = [cast_like(new.reshape(jnp.shape(x)), x) for new, x in zip(after, old, strict=True)]
-        return update.reshape(jnp.shape(grad)).astype(promote(*given)), stored
+        stored = [cast_like(new, x) for new, x in zip(after, old, strict=True)]
+        return update.astype(promote(*given)), stored
 
     def _scale(self, grad: Array) -> Array:
         if known(self._factor) != 1:

@@ -103,7 +103,10 @@ def _row_owners(
             [x if is_absent(x) else _Owner(table) for x, table in zip(leaves, owners, strict=True)]
         )
 
-    marked = optax.tree_map_params(inner, mark, state, is_leaf=lambda _: True)
+    try:
+        marked = optax.tree_map_params(inner, mark, state, is_leaf=lambda _: True)
+    except ValueError:  # `optax.flatten` cannot be asked. The check below names whatever state that hides.
+        marked = state
     owners = [x.table if isinstance(x, _Owner) else None for x in jax.tree.leaves(marked)]
 
     # State is per row if it grows by exactly one row when its table does.

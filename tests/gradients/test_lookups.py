@@ -1,0 +1,205 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from jax import lax
+
+import accumax
+from accumax import RowSparse, batch_grad
+from tests.helpers import assert_close, dense, normal, scratch
+
+TABLE = normal(0, 7, 3)
+IDS = jnp.array([[0, 6], [2, 2], [-1, 9], [-9, 7], [3, 0]])
+
+
+def scanned(table, ids, **options):
+    def step(carry, i):
+        return jnp.sin(carry) + table[i], table[i + 1]
+
+    last, each = lax.scan(step, jnp.zeros((len(ids), 3)), ids.T, **options)
+    return last + each[0]
+
+
+LOOKUPS = {
+    "index": lambda t, i: t[i],
+    "take": lambda t, i: jnp.take(t, i, axis=0, fill_value=0),
+    "clip": lambda t, i: jnp.take(t, i, axis=0, mode="clip"),
+    "wrap": lambda t, i: jnp.take(t, i, axis=0, mode="wrap"),
+    "uint8": lambda t, i: t.at[i.astype(jnp.uint8)].get(mode="clip"),
+    "along axis": lambda t, i: jnp.take_along_axis(t, i[:, :1], axis=0, mode="clip"),
+    "vmap": lambda t, i: jax.vmap(lambda j: t[j])(i[:, 0]),
+    "vmap out_axes": lambda t, i: jax.vmap(lambda j: t[j], in_axes=1, out_axes=2)(i),
+    "vmap dynamic_slice": lambda t, i: jax.vmap(lambda j: lax.dynamic_index_in_dim(t, j))(i[:, 1]),
+    "map": lambda t, i: lax.map(lambda j: t[j], i[:, 1]),
+    "twice": lambda t, i: t[i[:, 0]] * t[i[:, 1]],
+    "bag": lambda t, i: (t[i] * (i > 0)[..., None]).mean(1),
+    "cast": lambda t, i: t.astype(jnp.complex64)[i].real,
+    "jit": jax.jit(lambda t, i: jax.jit(jnp.copy)(t)[i]),
+    "remat": jax.checkpoint(lambda t, i: jnp.sin(t[i])),
+    "scan": scanned,
+    "reverse scan under remat": jax.checkpoint(lambda t, i: scanned(t, i, reverse=True)),
+    "carried": lambda t, i: lax.scan(lambda t, j: (t, t[j]), t, i)[1],
+    "stop_gradient": lambda t, i: t[i] * lax.stop_gradient(t).sum(),
+    "unused": lambda t, i: jnp.ones(i.shape),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_any_lookup_gives_the_dense_gradient(name):
+    def loss_fn(params, ids):
+        return jnp.sin(params["gain"] * LOOKUPS[name](params["table"], ids)).reshape(len(ids), -1).sum(1)
+
+    params = {"table": TABLE, "gain": 0.7}
+    grads, info = jax.jit(batch_grad(loss_fn, sparse="table"))(params, IDS)
+    assert isinstance(grads["table"], RowSparse)
+    expected = jax.jit(jax.value_and_grad(lambda p: loss_fn(p, IDS).mean()))(params)
+    assert_close((info.loss, dense(grads)), expected, atol=1e-5)
+
+
+def test_a_lookup_that_clips_gives_the_last_row_its_gradient():
+    grads, _ = batch_grad(lambda t, i: jnp.take(t, i, mode="clip"), sparse=True)(jnp.zeros(3), jnp.array([7]))
+    assert grads.to_dense().tolist() == [0, 0, 1]
+
+
+def test_half_precision_rows_add_up_in_float32():
+    grads, _ = batch_grad(lambda t, i: t[i], sparse=True)(jnp.zeros(2, jnp.bfloat16), jnp.ones(1024, int))
+    assert (grads.values.dtype, grads.to_dense().tolist()) == (jnp.float32, [0, 1])
+
+
+@pytest.mark.parametrize("select", [None, accumax.hardest(3)])
+def test_pieces_weights_and_selection_touch_only_rows_that_count(select):
+    loss_fn = lambda p, i: jnp.square(p["a"][i] * p["b"][i][:, None]).sum(-1)
+    params, ids, weights = {"a": TABLE, "b": normal(1, 7)}, jnp.arange(7), jnp.array([1, 0, 0, 0, 2, 3, 1])
+    grads, info = batch_grad(loss_fn, sparse="a|b", microbatch_size=2, select=select)(params, ids, weights=weights)
+    assert_close(dense(grads), batch_grad(loss_fn, select=select)(params, ids, weights=weights)[0])
+    assert set(grads["a"].ids.tolist()) - {-1} == (
+        {0, 4, 5, 6} if select is None else set(info.selection.indices.tolist())
+    )
+
+
+class Tower(linen.Module):
+    tied: bool = False
+
+    @linen.compact
+    def __call__(self, ids):
+        embed = linen.remat(linen.Embed, methods=["__call__"])(7, 3, name="words")
+        step = linen.scan(
+            lambda module, carry, i: (jnp.tanh(carry + module(i)), None),
+            variable_broadcast="params",
+            split_rngs={"params": False},
+            in_axes=1,
+        )
+        x, _ = step(linen.Embed(7, 3, name="history"), embed(ids).sum(1), ids)
+        return (embed.attend(x) if self.tied else linen.Dense(1)(x)).sum(-1)
+
+
+def test_an_unmodified_linen_model():
+    ids = IDS % 7
+    params = Tower().init(jax.random.key(0), ids)
+    grads, _ = jax.jit(batch_grad(Tower().apply, sparse="embedding$", microbatch_size=2))(params, ids)
+    assert all(isinstance(grads["params"][name]["embedding"], RowSparse) for name in ("words", "history"))
+    assert_close(dense(grads), jax.grad(lambda p: Tower().apply(p, ids).mean())(params))
+    with pytest.raises(TypeError, match=r"\['words'\]\['embedding'\] is marked sparse.*tied weights"):
+        batch_grad(Tower(tied=True).apply, sparse="embedding")(params, ids)
+
+
+def test_an_unmodified_nnx_model():
+    model = nnx.Sequential(nnx.Embed(7, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 1, rngs=nnx.Rngs(1)))
+    graph, params = nnx.split(model)
+    loss_fn = lambda p, ids: nnx.remat(lambda m, ids: m(ids) ** 2)(nnx.merge(graph, p), ids)
+    grads, _ = jax.jit(batch_grad(loss_fn, sparse="embedding$"))(params, IDS % 7)
+    assert_close(dense(grads), jax.grad(lambda p: loss_fn(p, IDS % 7).mean())(params))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda t, i: t[:5],
+        lambda t, i: t[i, :2],
+        lambda t, i: t[:, i].T,
+        lambda t, i: (2 * t)[i],
+        lambda t, i: t[i] + jnp.square(t).sum(),
+        lambda t, i: t[i] + lax.scan(lambda c, row: (c + row, None), jnp.zeros(3), t)[0],
+        lambda t, i: lax.cond(i[0] > 0, lambda: t[i], lambda: -t[i]),
+        lambda t, i: jax.nn.relu(t)[i],
+    ],
+)
+def test_any_other_use_of_a_table_is_refused_by_name(use):
+    with pytest.raises(TypeError, match=r"params\['table'\] is marked sparse"):
+        batch_grad(lambda p, i: use(p["table"], i), sparse="table")({"table": TABLE}, jnp.arange(5))
+
+
+@pytest.mark.parametrize(
+    ("sparse", "message"),
+    [
+        ("nothing", "matches no parameter"),
+        (False, "matches no parameter"),
+        ("(", "regular expression"),
+        ("gain", "not a table"),
+        ("inside", "a buffer has no rows"),
+        ({"gain": False}, r"no entry for params\['packed'\]\['inside'\]"),
+    ],
+)
+def test_bad_sparse_is_refused(sparse, message):
+    params = {"gain": 1.0, "packed": accumax.pack({"inside": TABLE})}
+    with pytest.raises(ValueError, match=message):
+        batch_grad(lambda p, x: x, sparse=sparse)(params, jnp.ones(2))
+
+
+def recommender(tower, table, clip, params):
+    labels = {"tower": "tower", "users": "table", "items": "table"}
+    assert set(labels) == set(params)
+    return optax.chain(clip, optax.partition({"tower": tower, "table": table}, labels))
+
+
+def rating_loss(params, batch):
+    users, items = (params[name].astype(jnp.float32)[batch[name]] for name in ("users", "items"))
+    return jnp.square((jnp.tanh(users @ params["tower"]) * items.mean(1)).sum(-1) - 1)
+
+
+def sparse_step(params):
+    lift = accumax.sparse_rows
+    inner = accumax.adamw(0.1), lift(accumax.adagrad(0.1, rowwise=True)), lift(optax.clip_by_global_norm(0.5))
+    tx = accumax.accumulate(recommender(*inner, params), 2, sparse="users|items", max_rows=32)
+    grad_fn = batch_grad(rating_loss, sparse="users|items", microbatch_size=3)
+
+    def step(params, state, batch):
+        grads, info = grad_fn(params, batch)
+        updates, state = tx.update(grads, state, params, weight=info.weight)
+        return optax.apply_updates(params, updates), state
+
+    return tx, step
+
+
+def ratings(seed):
+    rng = np.random.default_rng(seed)
+    return {"users": rng.integers(20, size=8), "items": rng.integers(30, size=(8, 2))}
+
+
+def test_a_recommender_equals_its_dense_twin():
+    params = twin = {"tower": normal(0, 4, 4), "users": normal(1, 20, 4), "items": normal(2, 30, 4)}
+    tx, step = sparse_step(params)
+
+    def rowwise(grads, sums, params):
+        sums = jax.tree.map(lambda g, s: s + jnp.mean(g**2, 1, keepdims=True), grads, sums)
+        return jax.tree.map(lambda g, s: -0.1 * g / jnp.sqrt(s + 1e-7), grads, sums), sums
+
+    table = optax.GradientTransformation(lambda p: jax.tree.map(lambda x: jnp.full((len(x), 1), 0.1), p), rowwise)
+    twin_tx = optax.MultiSteps(recommender(optax.adamw(0.1), table, optax.clip_by_global_norm(0.5), params), 2)
+    state, twin_state, step, twin_update = tx.init(params), twin_tx.init(twin), jax.jit(step), jax.jit(twin_tx.update)
+    for batch in map(ratings, range(6)):
+        params, state = step(params, state, batch)
+        updates, twin_state = twin_update(
+            jax.grad(lambda p, b: rating_loss(p, b).mean())(twin, batch), twin_state, twin
+        )
+        twin = optax.apply_updates(twin, updates)
+    assert_close(params, twin, atol=1e-5)
+
+
+def test_a_whole_step_on_five_million_rows_has_no_table_sized_scratch():
+    table = jax.ShapeDtypeStruct((5_000_000, 16), jnp.float32)
+    params = {"tower": jnp.ones((16, 16)), "users": table, "items": table}
+    tx, step = sparse_step(params)
+    assert scratch(step, params, jax.eval_shape(tx.init, params), ratings(0), donate=(0, 1)) < 200_000

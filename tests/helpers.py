@@ -1,0 +1,81 @@
+import json
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import accumax
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(b)
+        a, b = np.asarray(a).astype(np.complex128), np.asarray(b).astype(np.complex128)
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, equal_nan=False)
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def normal(seed, *shape, dtype=np.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def stepper(tx):
+    def step(params, state, grads, **extra):
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def train(tx, grads, params=None, state=None, **per_call):
+    """Return the parameters and state after a jitted call for each gradient. Keywords have a value for each call."""
+    params = jnp.zeros(()) if params is None else params
+    state = tx.init(params) if state is None else state
+    step = jax.jit(stepper(tx))
+    for i, grad in enumerate(grads):
+        params, state = step(params, state, grad, **{name: values[i] for name, values in per_call.items()})
+    return params, state
+
+
+def dense(tree):
+    is_sparse = lambda x: isinstance(x, accumax.RowSparse)
+    return jax.tree.map(lambda x: x.to_dense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def compiled(fn, *args, donate=()):
+    return jax.jit(fn, donate_argnums=donate).lower(*args).compile()
+
+
+def scratch(fn, *args, donate=()):
+    return compiled(fn, *args, donate=donate).memory_analysis().temp_size_in_bytes
+
+
+def instructions(program, opcode):
+    """Return the result type of each `opcode` in a compiled program."""
+    return re.findall(rf"= (.*?) {opcode}(?:-start)?\(", program.as_text())
+
+
+def reference_cases(name):
+    cases = json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text())["cases"]
+    return [pytest.param(case, id=f"{name}-{case['name']}") for case in cases]
+
+
+def arrays(tree, dtype=np.float32):
+    return {name: jnp.asarray(np.asarray(value, dtype)) for name, value in tree.items()}
+
+
+def assert_replays(actual, recorded):
+    assert_close(actual, arrays(recorded), rtol=1e-4, atol=2e-5)

@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import accumax
+from accumax import RowSparse, sparse_rows
+from tests.helpers import assert_close, assert_same_bits, normal, train
+
+TABLE = normal(0, 6, 3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(accumax.adagrad, optax.adagrad), (optax.adagrad, optax.adagrad), (optax.sgd, optax.sgd)],
+    ids=["adagrad", "optax adagrad", "sgd"],
+)
+def test_any_ids_duplicates_and_padding_give_the_dense_result(ours, theirs, seed):
+    rng = np.random.default_rng(seed)
+    rows, count, shape = int(rng.integers(1, 12)), int(rng.integers(1, 25)), [(), (3,), (2, 2), (1,)][seed]
+    params, sparse, full = {"table": normal(seed, rows, *shape), "b": normal(seed, 2)}, [], []
+    for _ in range(4):
+        ids, values, total = (
+            rng.integers(-3, rows + 3, count),
+            rng.normal(size=(count, *shape)),
+            np.zeros((rows, *shape)),
+        )
+        real = (ids >= 0) & (ids < rows)
+        values[~real] = np.nan
+        np.add.at(total, ids[real], values[real])
+        sparse.append({"table": RowSparse(ids, values, rows), "b": params["b"]})
+        full.append({"table": total, "b": params["b"]})
+    assert_close(train(sparse_rows(ours(0.3)), sparse, params), train(theirs(0.3), full, params), atol=1e-5)
+
+
+def test_duplicates_are_summed_before_they_are_squared():
+    _, state = train(sparse_rows(accumax.adagrad(1.0, 0.0)), [RowSparse([1, 1], [3.0, 4.0], 3)], jnp.zeros(3))
+    assert state[0].sum_of_squares.tolist() == [0, 49, 0]
+
+
+def test_spare_slots_do_not_update_a_row_again():
+    tx = sparse_rows(optax.add_decayed_weights(1.0))
+    assert train(tx, [RowSparse([0, 0, 2, 2], jnp.zeros(4), 3)], jnp.ones(3))[0].tolist() == [2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        accumax.adamw(0.1, weight_decay=0.5),
+        optax.adamw(0.1, weight_decay=0.5, mask=True),
+        optax.inject_hyperparams(optax.rmsprop)(0.1, momentum=0.9),
+        optax.lamb(0.1),
+        optax.apply_if_finite(optax.lion(0.1), 3),
+        accumax.master_weights(accumax.adagrad(0.1, rowwise=True)),
+    ],
+)
+def test_touched_rows_train_alone_and_the_others_keep_their_bits(inner):
+    table, touched, others = TABLE.at[0].set(-0.0), np.array([1, 4]), np.array([0, 2, 3, 5])
+    grads = [normal(i, 2, 3) for i in range(3)]
+    padded = [RowSparse([1, 4, -1], jnp.pad(g, ((0, 1), (0, 0))), 6) for g in grads]
+    result = train(sparse_rows(inner), padded, table)
+    rows = lambda tree, ids: [x[ids] for x in jax.tree.leaves(tree) if x.ndim]
+    assert_same_bits(rows(result, others), rows((table, inner.init(table)), others))
+    assert_close(rows(result, touched), rows(train(inner, grads, table[touched]), slice(None)))
+
+
+def test_master_weights_of_a_half_precision_table():
+    grads, table = [RowSparse([1], [1.0], 2)] * 125, jnp.ones(2, jnp.bfloat16)
+    assert train(sparse_rows(accumax.master_weights(optax.sgd(1e-3))), grads, table)[0].tolist() == [1, 0.875]
+    with pytest.raises(TypeError, match=r"sparse_rows\(master_weights"):
+        train(accumax.master_weights(sparse_rows(optax.sgd(1e-3))), grads, table)
+
+
+def test_a_lifted_clip_merges_duplicates_and_a_bare_one_raises():
+    grads, params = [{"t": RowSparse([1, 1], [1.0, 2.0], 2), "w": 4.0}], {"t": jnp.zeros(2), "w": 0.0}
+    clip = optax.clip_by_global_norm(1.0)
+    assert_close(train(sparse_rows(clip), grads, params)[0], {"t": np.array([0, 0.6]), "w": 0.8})
+    with pytest.raises((TypeError, ValueError)):
+        train(clip, grads, params)
+
+
+def test_a_partition_may_be_inside():
+    inner = optax.partition({"a": optax.adagrad(1.0, 0.0, 0.0), "b": optax.sgd(1.0, 0.9)}, {"t": "a", "u": "b"})
+    rows = RowSparse([1], [3.0], 2)
+    params, _ = train(sparse_rows(inner), [{"t": rows, "u": rows}], {"t": jnp.zeros(2), "u": jnp.zeros(2)})
+    assert_close(params, {"t": np.array([0, -1]), "u": np.array([0, -3])})
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.adafactor(0.1, min_dim_size_to_factor=2),
+        optax.sm3(0.1),
+        optax.novograd(0.1),
+        optax.scale_by_lbfgs(memory_size=4),
+        optax.flatten(optax.adam(0.1)),
+    ],
+)
+def test_state_that_is_not_per_row_is_refused_by_name(inner):
+    with pytest.raises(ValueError, match=r"state.* is not per row of params\['t'\]"):
+        train(sparse_rows(inner), [{"t": RowSparse([0, 1, 2, 3], jnp.ones((4, 4)), 4)}], {"t": jnp.ones((4, 4))})
+
+
+@pytest.mark.parametrize("window", [accumax.accumulate, accumax.MultiSteps, optax.MultiSteps])
+def test_a_window_inside_is_refused(window):
+    with pytest.raises(ValueError, match=r"Write accumulate\(sparse_rows"):
+        sparse_rows(optax.chain(window(optax.sgd(1.0), 2))).init(TABLE)
+
+
+@pytest.mark.parametrize("name", ["adamw", "adagrad"])
+def test_a_bare_optimizer_names_the_remedy(name):
+    with pytest.raises(TypeError, match=rf"Write sparse_rows\({name}"):
+        train(getattr(accumax, name)(0.1), [RowSparse([0], jnp.ones((1, 3)), 6)], TABLE)
