@@ -1,0 +1,61 @@
+"""What happens at ten times the job."""
+
+from collections.abc import Callable, Iterator
+
+import optax
+
+import accumax
+from benchmarks import workloads
+from benchmarks.gradients import gradient
+from benchmarks.harness import Jitted, Table, optimizer, race, random_arrays
+
+
+def leaves(count: int) -> Jitted:
+    params = random_arrays(workloads.small_shapes(count), 0)
+    return optimizer(accumax.accumulate(accumax.adamw(1e-3), 8), params, params, steps=8)
+
+
+def packed_leaves(count: int) -> Jitted:
+    params = accumax.pack(random_arrays(workloads.small_shapes(count), 0))
+    return optimizer(accumax.adamw(**workloads.per_tensor_settings(count)), params, params)
+
+
+def pool(size: int) -> Jitted:
+    return gradient(workloads.mined_grad(), workloads.mlp_params(), workloads.triplets(size))
+
+
+def chosen(k: int) -> Jitted:
+    return gradient(workloads.mined_grad(k), workloads.mlp_params(), workloads.triplets(10_000))
+
+
+def window(k: int) -> Jitted:
+    params = random_arrays([(512, 512)] * 8, 0)
+    return optimizer(accumax.accumulate(optax.adamw(1e-3), k), params, params, steps=k)
+
+
+def ids(count: int) -> Jitted:
+    tx, (table,) = accumax.sparse_rows(accumax.adagrad(0.1)), random_arrays([(1_000_000, 64)], 0)
+    return optimizer(tx, table, workloads.zipf_gradient(count, 1_000_000))
+
+
+JOBS: list[tuple[str, Callable[[int], Jitted], int]] = [
+    ("leaves, a window of accumulate(adamw)", leaves, 100),
+    ("leaves, packed adamw with per-tensor settings", packed_leaves, 500),
+    ("pool, 100 hardest", pool, 10_000),
+    ("k, hardest of 10,000", chosen, 100),
+    ("k, a window of accumulate", window, 8),
+    ("ids, sparse Adagrad on 1M rows", ids, 8192),
+]
+
+
+def run() -> Iterator[Table]:
+    rows = []
+    for name, make, size in JOBS:
+        contenders = {"small": make(size), "large": make(10 * size)}
+        for contender in contenders.values():
+            contender.result = None  # They are different jobs.
+        small, large = race(name, contenders, rounds=7, calls=3).rows
+        row = {"what grows": name, "from": size, "time ratio": large["ratio"]}
+        row["compile ratio"] = large["compile s"] / small["compile s"]
+        rows.append(row | {"scratch MB before": small["scratch MB"], "after": large["scratch MB"]})
+    yield Table("Ten times the job", rows)

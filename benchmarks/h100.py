@@ -1,0 +1,121 @@
+"""Compile for an H100 without one, and count what the compiler made. Nothing is run, so there are no times."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.experimental import topologies
+
+import accumax
+from benchmarks import workloads
+from benchmarks.harness import Row, Table, scratch_mb, update_step
+from benchmarks.hlo import Program
+
+# The properties of an H100 SXM, as XLA's text format for a target wants them.
+DEVICE = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 65_536,
+    "registers_per_core_limit": 65_536,
+    "shared_memory_per_block": 49_152,
+    "shared_memory_per_block_optin": 232_448,
+    "shared_memory_per_core": 233_472,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65_535,
+    "block_dim_limit_z": 65_535,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 84_942_979_072,
+    "memory_bandwidth": 3_352_320_000_000,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+TARGET = (
+    f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in DEVICE.items())} }} "
+    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 }'
+)
+# Autotuning, CUB's sort and Triton's matmuls each need a real device at compile time.
+FLAGS = "--xla_gpu_autotune_level=0 --xla_gpu_enable_cub_radix_sort=false --xla_gpu_enable_triton_gemm=false"
+
+
+def cost(name: str, fn: Any, *args: Any, donate: tuple[int, ...] = (), parameters: int | None = None) -> Row:
+    (device,) = topologies.get_topology_desc(platform="cuda", target_config=TARGET, topology="1x1x1").devices
+    there = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.sharding.PartitionSpec())
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), jax.eval_shape(lambda: args)
+    )
+    compiled = jax.jit(fn, donate_argnums=donate).lower(*shapes).compile()
+    program = Program(compiled)
+    kernels = program.on_every_call("fusion", "custom-call", "sort")
+    moved = sum(x.elements + x.operand_elements for x in kernels + program.on_every_call("copy"))
+    return {
+        "": name,
+        "kernels": len(kernels),
+        "copies": len(program.everywhere("copy")),
+        "scratch MB": scratch_mb(compiled),
+        "largest constant": max((x.elements for x in program.everywhere("constant")), default=0),
+        **({"words a parameter": moved / parameters} if parameters else {}),
+    }
+
+
+def update_cost(name: str, tx: Any, params: Any, grads: Any = None) -> Row:
+    carry = params, tx.init(params)
+    parameters = None if grads else sum(math.prod(x.shape) for x in jax.tree.leaves(params))
+    return cost(name, update_step(tx), carry, grads or params, donate=(0,), parameters=parameters)
+
+
+def run() -> Iterator[Table]:
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {FLAGS}"
+    jax.config.update("jax_platforms", "cpu")
+
+    params, adamw = [jnp.zeros(shape) for shape in workloads.TRANSFORMER], optax.adamw(1e-3)
+    rows = [
+        update_cost("accumulate(adamw)", accumax.accumulate(adamw, 8), params),
+        update_cost("accumulate(adamw), packed", accumax.accumulate(adamw, 8), accumax.pack(params)),
+        update_cost("accumulate(adamw), gate='select'", accumax.accumulate(adamw, 8, gate="select"), params),
+        update_cost("optax.MultiSteps(adamw)", optax.MultiSteps(adamw, 8), params),
+        update_cost("accumulate(clip, adamw)", accumax.accumulate(workloads.clipped(), 8), params),
+        update_cost("optax.MultiSteps(clip, adamw)", optax.MultiSteps(workloads.clipped(), 8), params),
+    ]
+    yield Table("H100: a call that does not close its window, 147 tensors, 25M parameters (100 MB)", rows)
+
+    params, settings = [jnp.zeros(shape) for shape in workloads.small_shapes(500)], workloads.per_tensor_settings(500)
+    packed, half = accumax.pack(params), accumax.pack(optax.tree.cast(params, jnp.bfloat16))
+    cosine = optax.cosine_decay_schedule(1e-3, 1000)
+    scheduled = settings | {"learning_rate": [cosine, 1e-4, 1e-4] * 166 + [cosine] * 2}
+    rows = [
+        update_cost("accumax.adamw, packed, per-tensor numbers", accumax.adamw(**settings), packed),
+        update_cost("the same, some rates a schedule", accumax.adamw(**scheduled), packed),
+        update_cost(
+            "the same numbers, bfloat16 with master_weights", accumax.master_weights(accumax.adamw(**settings)), half
+        ),
+        update_cost("optax.adamw", adamw, params),
+        update_cost("accumax.adagrad, packed, per-tensor rates", accumax.adagrad(settings["learning_rate"]), packed),
+        update_cost("optax.adagrad", optax.adagrad(0.1), params),
+    ]
+    yield Table("H100: 500 small tensors, 576,000 parameters (2.3 MB)", rows)
+
+    args = workloads.mlp_params(), workloads.triplets(10_000)
+    table, grad = jnp.zeros((1_000_000, 64)), workloads.zipf_gradient(8192, 1_000_000)
+    dense_step, dense = update_step(optax.adagrad(0.1)), (table, optax.adagrad(0.1).init(table))
+    rows = [
+        cost("batch_grad(select=hardest(100))", workloads.mined_grad(), *args),
+        cost("masked backward pass", workloads.masked_grad, *args),
+        cost("batch_grad, pieces of 100", workloads.pieces_grad(100), *args),
+        cost("optax.microbatch, pieces of 100", workloads.optax_pieces_grad(100), *args),
+        update_cost("sparse_rows(adagrad)", accumax.sparse_rows(accumax.adagrad(0.1)), table, grad),
+        cost(
+            "optax.adagrad on the same rows, made dense",
+            lambda c, g: dense_step(c, g.to_dense()),
+            dense,
+            grad,
+            donate=(0,),
+        ),
+    ]
+    yield Table("H100: 10,000 triplets; 8,192 ids of 1M x 64", rows)

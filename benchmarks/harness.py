@@ -1,0 +1,121 @@
+"""Timing contenders side by side, and the tables that come of it."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Table:
+    title: str
+    rows: list[Row]
+
+    def markdown(self) -> str:
+        def show(value: Any) -> str:
+            if isinstance(value, float):
+                return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.01 else f"{value:.3f}"
+            return "" if value is None else f"{value:,}" if isinstance(value, int) else value
+
+        columns = list(dict.fromkeys(name for row in self.rows for name in row))
+        lines = [columns, ["---"] * len(columns), *([show(row.get(name)) for name in columns] for row in self.rows)]
+        return f"**{self.title}**\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+class Contender:
+    """Something to time. `call` does one unit of work and waits for it; `result` is what peers must agree on."""
+
+    def __init__(self, call: Callable[[], Any], result: Callable[[], Any] | None = None) -> None:
+        self.call, self.result = call, result
+        self.facts: Row = {}
+
+
+class Jitted(Contender):
+    """`carry = step(carry, *args)`, compiled ahead of time with `carry` donated, as it is for every JAX peer."""
+
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        carry: Any,
+        *args: Any,
+        result: Callable[[Any], Any] | None = lambda carry: carry[0],
+        steps: int = 1,
+    ) -> None:
+        start = time.perf_counter()
+        compiled = jax.jit(step, donate_argnums=0).lower(carry, *args).compile()
+        seconds = time.perf_counter() - start
+        self.carry = carry
+
+        def call() -> None:
+            for _ in range(steps):
+                self.carry = compiled(self.carry, *args)
+            jax.block_until_ready(self.carry)
+
+        super().__init__(call, result and (lambda: result(self.carry)))
+        self.facts = {"compile s": seconds, "scratch MB": scratch_mb(compiled)}
+
+
+def scratch_mb(compiled: Any) -> float:
+    return compiled.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def update_step(tx: Any) -> Callable[[Any, Any], Any]:
+    def step(carry: Any, grads: Any) -> Any:
+        params, state = carry
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def optimizer(tx: Any, params: Any, grads: Any, **options: Any) -> Jitted:
+    """An optimizer step on its own copy of `params`. If `grads` is a function, the step calls it on the parameters."""
+    params = jax.tree.map(jax.numpy.array, params)
+    step, carry = update_step(tx), (params, tx.init(params))
+    if callable(grads):
+        return Jitted(lambda carry: step(carry, grads(carry[0])), carry, **options)
+    return Jitted(step, carry, jax.device_put(grads), **options)
+
+
+def check_agreement(contenders: Mapping[str, Contender]) -> None:
+    """Run each twice, and stop unless all that have a result have the same one."""
+    results = {}
+    for name, contender in contenders.items():
+        contender.call()
+        contender.call()
+        if contender.result:
+            results[name] = [np.array(x) for x in jax.tree.leaves(contender.result())]
+    for name in list(results)[1:]:
+        for a, b in zip(results[name], next(iter(results.values())), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-3, atol=2e-5, equal_nan=False, err_msg=f"{name} disagrees")
+
+
+def race(title: str, contenders: Mapping[str, Contender], rounds: int = 15, calls: int = 1) -> Table:
+    """Time the contenders in turn, `rounds` times over. A ratio is to the first; the spread is the middle half."""
+    check_agreement(contenders)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            if calls > 1:  # A short call would otherwise pay for the last contender's cache and spinning threads.
+                contender.call()
+            for _ in range(calls):
+                start = time.perf_counter()
+                contender.call()
+                times[name].append(1e3 * (time.perf_counter() - start))
+    rows = []
+    for name, contender in contenders.items():
+        low, median, high = np.percentile(times[name], [25, 50, 75]).tolist()
+        ratio = median / rows[0]["median ms"] if rows else 1.0
+        rows.append({"": name, "median ms": median, "spread ms": high - low, "ratio": ratio, **contender.facts})
+    return Table(title, rows)
+
+
+def random_arrays(shapes: Sequence[Sequence[int]], seed: int, scale: float = 0.1) -> list[np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return [scale * rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -1,0 +1,73 @@
+"""Run benchmarks, each suite in a process of its own, and print their tables."""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import platform
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.harness import Table
+
+CPU_SUITES = ["accumulation", "gradients", "optimizers", "compilation", "sparse", "growth", "devices"]
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def run_suite(name: str) -> list[Table]:
+    tables = []
+    for table in importlib.import_module(f"benchmarks.{name}").run():
+        print(table.markdown(), flush=True)
+        tables.append(table)
+    return tables
+
+
+def machine() -> str:
+    import jax
+
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "optax"))
+    cpu = f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
+    return f"{cpu}; JAX device {jax.devices()[0].device_kind}; Python {platform.python_version()}, {versions}"
+
+
+def write_docs(results: dict[str, list[Table]]) -> None:
+    """Replace what stands between each suite's two markers in the manual."""
+    page = DOCS / "benchmarks.md"
+    text = page.read_text()
+    for name, tables in results.items():
+        before, _, after = text.split(marker := f"<!-- {name} -->\n")
+        text = before + marker + "\n" + "\n".join(table.markdown() for table in tables) + "\n" + marker + after
+    page.write_text(text)
+    if set(CPU_SUITES) <= set(results):
+        from benchmarks import charts
+
+        charts.draw([table for tables in results.values() for table in tables], DOCS / "images")
+
+
+def main() -> None:
+    known = [*CPU_SUITES, "h100"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(known)} (default: all but h100)")
+    parser.add_argument("--json", type=Path, help="also write the tables to this file")
+    parser.add_argument("--docs", action="store_true", help="also rewrite the tables and charts under docs/")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(known):
+        parser.error(f"unknown suite {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+
+    results = {}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        print(description := pool.submit(machine).result(), end="\n\n", flush=True)
+        for name in args.suites or CPU_SUITES:
+            results[name] = pool.submit(run_suite, name).result()
+    if args.json:
+        suites = {name: [dataclasses.asdict(table) for table in tables] for name, tables in results.items()}
+        args.json.parent.mkdir(parents=True, exist_ok=True)
+        args.json.write_text(json.dumps({"machine": description, "suites": suites}, indent=1))
+    if args.docs:
+        write_docs(results)
