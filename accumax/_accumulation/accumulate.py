@@ -22,7 +22,14 @@ from accumax._base.order import is_window_state, refuse_masking_inside
 from accumax._base.trees import PyTree, find_nodes
 from accumax._containers.gradients import Gradients
 from accumax._containers.per_tensor import Mask
-from accumax._containers.row_sparse import assume_merged, concatenate_rows, is_sparse, map_values, sum_over_devices
+from accumax._containers.row_sparse import (
+    assume_merged,
+    concatenate_rows,
+    is_sparse,
+    map_values,
+    merged,
+    sum_over_devices,
+)
 
 
 def accumulate(
@@ -109,10 +116,10 @@ def accumulate(
 
     def pool_devices(held: tuple[Sums, Tally], _: Any) -> tuple[tuple[Sums, Tally], Any]:
         sums, tally = held
-        sums, tally = sum_over_devices(
-            ([[concatenate_rows(x)] if isinstance(x, list) else x for x in sums], tally), slots.axes
-        )
-        return (reduce_dense(sums, tally.weight_sum), tally), ()
+        sums = [[concatenate_rows(x)] if isinstance(x, list) else x for x in sums]
+        # XLA joins only sums of one dtype into one all-reduce.
+        sums, total = sum_over_devices((sums, optax.tree.cast(tally, tally.weight_sum.dtype)), slots.axes)
+        return (reduce_dense(sums, total.weight_sum), optax.tree.cast_like(total, tally)), ()
 
     def update(
         updates: PyTree,
@@ -152,9 +159,9 @@ def accumulate(
                 for x in window
             ]
             updates, inner_state = inner.update(grads.rebuild(window), inner_state, params, **extra)
-            # Merging inside the gate spares `optax.apply_updates` a sort on every call.
+            # Merging inside the gate spares `optax.apply_updates` that work on every call.
             results = grads.results_for(window, updates)
-            return [x.coalesce() if is_sparse(x) else x for x in results], inner_state
+            return [merged(x) if is_sparse(x) else x for x in results], inner_state
 
         results, inner_state, window = gated_update(runs, run_inner, window, state.inner_state, gate)
         grad_sum, rows = store_sums(state, grads, sums if slots.axes else window, rows, closes, slots)

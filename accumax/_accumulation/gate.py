@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.core import eval_jaxpr
 
 from accumax._base.checks import is_traced
-from accumax._base.mesh import cast_like
+from accumax._base.mesh import cast_like, typed_spec, varying_axes
 from accumax._base.trees import PyTree
 
 Gate = Literal["auto", "loop", "select"]
@@ -70,8 +70,7 @@ def clear(tree: PyTree, when: Array) -> PyTree:
 
 
 def _same_type(x: Any, y: Any) -> bool:
-    x, y = jax.typeof(x), jax.typeof(y)
-    return x.update(weak_type=False) == y.update(weak_type=False)
+    return (x.shape, x.dtype, typed_spec(x), varying_axes(x)) == (y.shape, y.dtype, typed_spec(y), varying_axes(y))
 
 
 def _zeros(shape: jax.ShapeDtypeStruct) -> Array:

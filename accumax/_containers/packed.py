@@ -14,7 +14,7 @@ from accumax._base.trees import PyTree, find_nodes
 from accumax._containers.layout import BLOCK, Layout, Tensor, plan_layout
 from accumax._containers.row_sparse import is_sparse
 
-_FAN_OUT = 8
+_FAN_OUT = 32
 
 
 @jax.tree_util.register_pytree_with_keys_class

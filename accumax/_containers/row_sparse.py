@@ -15,6 +15,7 @@ from accumax._base.checks import static_count
 from accumax._base.dtypes import abs_squared, is_inexact, scalar_dtype, wide, widen
 from accumax._base.mesh import Axes, gather_all, put_rows, take_rows, whole_rows
 from accumax._base.trees import PyTree
+from accumax._containers.grouping import group_by_sorting, group_quickly
 
 _MAX_ID = np.iinfo(np.int32).max
 
@@ -75,7 +76,7 @@ class RowSparse:
     num_rows: int
     """Rows in the whole table."""
     _sealed: Array
-    # Saves a second sort within one trace. Not part of the pytree: whoever maps over the leaves may change the ids.
+    # Saves a second merge within one trace. Not part of the pytree: whoever maps over the leaves may change the ids.
     _merged: bool = False
 
     def __init__(self, ids: ArrayLike | Sequence[int], values: ArrayLike | Sequence[Any], num_rows: int) -> None:
@@ -106,18 +107,7 @@ class RowSparse:
         The result has as many entries: each id once and in order, then padding whose id is `num_rows` and whose
         values are 0.
         """
-        if self._merged:
-            return self
-        size = self.values.shape[0]
-        ids, values = jnp.where(is_row(self), self.ids, self.num_rows), widen(self.values)
-        if size:
-            # Sorting the ids alone and looking each one up is several times faster on a CPU than an argsort.
-            ordered = jnp.sort(ids, stable=False)
-            slots = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=jnp.int32)
-            distinct = jnp.full_like(ordered, self.num_rows).at[slots].set(ordered, indices_are_sorted=True)
-            segments = jnp.where(ids < self.num_rows, jnp.searchsorted(distinct, ids, method="scan_unrolled"), size)
-            ids, values = distinct, jax.ops.segment_sum(values, segments, size)
-        return assume_merged(RowSparse(ids, values, self.num_rows))
+        return _sum_duplicates(self, group_by_sorting)
 
     def to_dense(self) -> Array:
         """Return the whole table, in float32 or wider."""
@@ -127,7 +117,7 @@ class RowSparse:
         table = jnp.asarray(table)
         if table.shape != self.shape:
             raise ValueError(f"A RowSparse of shape {self.shape} cannot be added to an array of shape {table.shape}.")
-        rows = self.coalesce()
+        rows = merged(self)
         dtype = wide(table.dtype, rows.values.dtype)
         if table.dtype == dtype:
             return put_rows(table, rows.ids, rows.values, add=True)
@@ -163,6 +153,20 @@ def assume_merged(rows: RowSparse) -> RowSparse:
     """Record that `rows` holds no id twice."""
     rows._merged = True
     return rows
+
+
+def merged(rows: RowSparse) -> RowSparse:
+    """Like `coalesce`, but the rows and the padding come in any order, which is quicker."""
+    return rows if rows._merged else _sum_duplicates(rows, group_quickly)
+
+
+def _sum_duplicates(rows: RowSparse, group: Callable[[Array, int], tuple[Array, Array]]) -> RowSparse:
+    real, values = is_row(rows), widen(rows.values)
+    ids = jnp.where(real, rows.ids, rows.num_rows)
+    if ids.size:
+        ids, slots = group(ids, rows.num_rows)
+        values = jax.ops.segment_sum(values, jnp.where(real, slots, ids.size), ids.size)
+    return assume_merged(RowSparse(ids, values, rows.num_rows))
 
 
 def map_values(fn: Callable[[Array], Array], tree: PyTree) -> PyTree:
@@ -202,7 +206,7 @@ def global_norm(tree: PyTree) -> Array:
         >>> float(global_norm({"table": RowSparse([1, 1], [3.0, 4.0], num_rows=2)}))
         7.0
     """
-    leaves = [x.coalesce().values if is_sparse(x) else x for x in jax.tree.leaves(tree, is_sparse)]
+    leaves = [merged(x).values if is_sparse(x) else x for x in jax.tree.leaves(tree, is_sparse)]
     dtype = scalar_dtype(leaves)
     squares = [jnp.sum(abs_squared(widen(x)).real).astype(dtype) for x in leaves if is_inexact(x)]
     return jnp.sqrt(sum(squares, jnp.zeros((), dtype)))

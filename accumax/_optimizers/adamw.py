@@ -95,19 +95,19 @@ def adamw(
         beta1, beta2 = scalar_as(b1, grad.dtype), scalar_as(b2, grad.dtype)
         return (1 - beta1) * grad + beta1 * mu, (1 - beta2) * abs_squared(grad) + beta2 * nu
 
+    def debias(count: Array, dtype: DTypeLike) -> list[Array]:
+        """Return the corrections of the first moment, now and a step ahead, and of the second."""
+        # As one vector they are one kernel, and as reciprocals they take two divisions out of every element.
+        betas = jnp.array([scalar_as(beta, dtype) for beta in (b1, b1, b2)], dtype)
+        return list(1 / (1 - betas ** (jnp.asarray(count, dtype) + jnp.array([1, 2, 1], dtype))))
+
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, rescale_grad: ArrayLike = rescale_grad, **_: Any
     ) -> tuple[PyTree, optax.OptState]:
         require_params("adamw", params)
         step, tensors = Step("adamw", updates, params, rescale_grad, clip_gradient), Tensors(updates)
         moments, decay_state, rate_state = state
-        t = jnp.asarray(moments.count, scalar_dtype(jax.tree.leaves(params))) + 1
-
-        def debias(beta: ArrayLike, t: Array) -> Any:
-            # As a reciprocal, it takes two of the three divisions out of the kernel.
-            return 1 / (1 - scalar_as(beta, t.dtype) ** t) if bias_correction else 1
-
-        factors = debias(b1, t), debias(b1, t + 1), debias(b2, t)
+        factors = debias(moments.count, scalar_dtype(jax.tree.leaves(params))) if bias_correction else (1, 1, 1)
 
         def direction(grad: Array, param: Array, mu: Array, nu: Array, *, lr: Any, decay: Any, eta: Any) -> Array:
             now, ahead, second, beta1, outside, inside = (scalar_as(x, mu.dtype) for x in (*factors, b1, eps, eps_root))

@@ -16,7 +16,7 @@ from accumax._base.mesh import cast_like, on_mesh_of, put_rows, take_rows
 from accumax._base.order import refuse_window_inside_rows
 from accumax._base.trees import Path, PyTree, describe, flatten_named, is_absent
 from accumax._containers.gradients import Gradients, check_shapes, is_trained
-from accumax._containers.row_sparse import RowSparse, assume_merged, is_row, is_sparse
+from accumax._containers.row_sparse import RowSparse, assume_merged, is_row, is_sparse, merged
 
 
 def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -46,7 +46,7 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, optax.OptState]:
         grads = Gradients(updates, params)
-        tables = {path: grad.coalesce() for path, grad, _ in grads if is_sparse(grad)}
+        tables = {path: merged(grad) for path, grad, _ in grads if is_sparse(grad)}
         held, state_def = jax.tree.flatten(state)
         owners = _row_owners(inner, state, grads, tables) if tables else [None] * len(held)
 
