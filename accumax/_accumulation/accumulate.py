@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from accumax._accumulation.gate import Gate, clear, gated_update
+from accumax._accumulation.held_rows import release_rows
 from accumax._accumulation.slots import Slots
 from accumax._accumulation.state import AccumulateState
 from accumax._accumulation.sums import Sums, add_gradients, empty_sums, store_sums
@@ -164,13 +165,12 @@ def accumulate(
             return [merged(x) if is_sparse(x) else x for x in results], inner_state
 
         results, inner_state, window = gated_update(runs, run_inner, window, state.inner_state, gate)
-        grad_sum, rows = store_sums(state, grads, sums if slots.axes else window, rows, closes, slots)
         return grads.rebuild([assume_merged(x) if is_sparse(x) else x for x in results]), AccumulateState(
             mini_step=jnp.where(closes, 0, mini_step),
             gradient_step=jnp.where(runs, optax.safe_increment(state.gradient_step), state.gradient_step),
             updated=runs,
-            grad_sum=grad_sum,
-            rows=rows,
+            grad_sum=store_sums(state, grads, sums if slots.axes else window, slots),
+            rows=release_rows(rows, closes),
             tally=jax.tree.map(slots.write, clear(tally, closes), state.tally),
             last_tally=jax.tree.map(
                 lambda new, old: cast_like(jnp.where(closes, new, old), old), total, state.last_tally

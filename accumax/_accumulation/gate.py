@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.core import eval_jaxpr
 
 from accumax._base.checks import is_traced
-from accumax._base.mesh import cast_like, typed_spec, varying_axes
+from accumax._base.mesh import cast_like, trace, typed_spec, varying_axes, zeros_of
 from accumax._base.trees import PyTree
 
 Gate = Literal["auto", "loop", "select"]
@@ -21,7 +21,7 @@ def gated_update(
     """Return `update(held, state)` if `run`, else zeros and `state`; and, third, what became of `held`.
 
     An update leaves the gate in the buffer of the `held` leaf at its own path, if their types agree. So the third
-    result equals `held` only if `run` is false; the caller clears it otherwise.
+    result equals `held` only if `run` is false.
     """
 
     def stable_update(held: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
@@ -30,14 +30,14 @@ def gated_update(
 
     # One trace gives the types of the updates, and turns all that `update` closes over into arguments, as custom_jvp
     # needs. `jax.closure_convert` would leave integer tracers behind.
-    traced, (shapes, _) = jax.make_jaxpr(stable_update, return_shape=True)(held, state)
+    traced, (shapes, _) = trace(stable_update, held, state)
     held_pairs, held_def = jax.tree.flatten_with_path(held)
     update_pairs, update_def = jax.tree.flatten_with_path(shapes)
     state_leaves, state_def = jax.tree.flatten(state)
 
     inputs = dict(held_pairs)
     buffers = {
-        path: inputs.pop(path) if path in inputs and _same_type(inputs[path], shape) else _zeros(shape)
+        path: inputs.pop(path) if path in inputs and _same_type(inputs[path], shape) else zeros_of(shape)
         for path, shape in update_pairs
     }
     order = list(buffers)
@@ -71,10 +71,6 @@ def clear(tree: PyTree, when: Array) -> PyTree:
 
 def _same_type(x: Any, y: Any) -> bool:
     return (x.shape, x.dtype, typed_spec(x), varying_axes(x)) == (y.shape, y.dtype, typed_spec(y), varying_axes(y))
-
-
-def _zeros(shape: jax.ShapeDtypeStruct) -> Array:
-    return cast_like(jnp.zeros_like(shape), shape)
 
 
 def _maybe(run: Array, step: Callable[[Any, Any], Any], constants: Any, carry: Any, gate: Gate) -> Any:

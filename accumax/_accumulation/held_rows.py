@@ -1,7 +1,8 @@
 """Holding the rows of sparse gradients until their window closes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,7 +10,7 @@ from accumax._accumulation.slots import Slots
 from accumax._base.average import weighted
 from accumax._base.checks import check_state_fits
 from accumax._base.mesh import put_rows
-from accumax._base.trees import Path, describe
+from accumax._base.trees import Path, PyTree, describe
 from accumax._containers.row_sparse import RowSparse, is_sparse
 
 
@@ -58,5 +59,12 @@ def append_rows(held: HeldRows, grad: RowSparse, slots: Slots) -> tuple[HeldRows
     return held, [RowSparse(ids, values, grad.num_rows), spilled], used > ids.size
 
 
-def release_rows(held: HeldRows, when: Array) -> HeldRows:
-    return held._replace(row_ids=jnp.where(when, -1, held.row_ids), used=jnp.where(when, 0, held.used))
+def release_rows(rows: PyTree, when: Array) -> PyTree:
+    """Free every slot of every table if `when`."""
+
+    def release(held: Any) -> Any:
+        if not isinstance(held, HeldRows):
+            return held
+        return held._replace(row_ids=jnp.where(when, -1, held.row_ids), used=jnp.where(when, 0, held.used))
+
+    return jax.tree.map(release, rows, is_leaf=lambda node: isinstance(node, HeldRows))

@@ -21,7 +21,8 @@ class AccumulateState(NamedTuple):
     mini_step: Array  # Calls in the open window.
     gradient_step: Array  # Updates so far.
     updated: Array
-    grad_sum: PyTree  # `optax.MaskedNode` for integer leaves and for the tables in `rows`.
+    # Means nothing while `mini_step` is 0. `optax.MaskedNode` for integer leaves and for the tables in `rows`.
+    grad_sum: PyTree
     rows: dict[str, HeldRows]
     tally: Tally
     last_tally: Tally

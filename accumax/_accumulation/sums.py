@@ -14,7 +14,6 @@ from accumax._accumulation.held_rows import (
     HeldRows,
     append_rows,
     check_rows_fit,
-    release_rows,
     table_key,
     weighted_rows,
 )
@@ -73,7 +72,7 @@ def add_gradients(
     """Add scale·grads. Return the sums, the tables' buffers, and whether one of those overflowed."""
     sums: Sums = []
     rows, overflows = state.rows, jnp.asarray(False)
-    for (path, grad, param), slot in zip(grads, grads.align(state.grad_sum, "the state"), strict=True):
+    for (path, grad, param), slot in zip(grads, _open_sums(state, grads), strict=True):
         if not is_trained(grad, param):
             sums.append(None)
         elif not is_absent(slot):
@@ -94,15 +93,13 @@ def add_gradients(
     return sums, rows, overflows
 
 
-def store_sums(
-    state: AccumulateState, grads: Gradients, sums: Sums, rows: dict[str, HeldRows], closes: Array, slots: Slots
-) -> tuple[PyTree, dict[str, HeldRows]]:
-    """Return `grad_sum` and `rows` of the next state, which are empty if the window `closes`."""
-    stored = zip(sums, grads.align(state.grad_sum, "the state"), strict=True)
-    grad_sum = [slots.write(clear(x, closes), slot) if isinstance(x, jax.Array) else slot for x, slot in stored]
-    rows = jax.tree.map(
-        lambda x: release_rows(x, closes) if isinstance(x, HeldRows) else x,
-        rows,
-        is_leaf=lambda x: isinstance(x, HeldRows),
-    )
-    return grads.unflatten(grad_sum), rows
+def store_sums(state: AccumulateState, grads: Gradients, sums: Sums, slots: Slots) -> PyTree:
+    """Return `grad_sum` of the next state."""
+    stored = zip(sums, _open_sums(state, grads), strict=True)
+    return grads.unflatten([slots.write(x, slot) if isinstance(x, jax.Array) else slot for x, slot in stored])
+
+
+def _open_sums(state: AccumulateState, grads: Gradients) -> list[Any]:
+    # A sum is cleared when the next window opens, not when its own closes: its buffer then holds the update, and
+    # overwriting that costs a pass, and a copy unless XLA happens to run `apply_updates` first.
+    return grads.align(clear(state.grad_sum, state.mini_step == 0), "the state")

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from accumax._base.batches import along_rows
 from accumax._base.dtypes import dtype_of, wide, widen
 
 
 def weighted(x: ArrayLike, weight: ArrayLike) -> Array:
     """Return weight·x in float32 or wider. `weight` covers the leading axes; where it is 0, even NaN gives 0."""
-    x, weight = widen(x), widen(weight)
-    weight = weight.reshape(weight.shape + (1,) * (x.ndim - weight.ndim))
+    x = widen(x)
+    weight = along_rows(widen(weight), x)
     return weight.astype(x.dtype) * jnp.where(weight != 0, x, 0)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from accumax._base.mesh import typed_spec, with_spec
 from accumax._base.trees import PyTree
 
 
@@ -22,7 +23,12 @@ def batch_size(batch: PyTree, name: str = "batch") -> int:
     return sizes.pop()[0]
 
 
+def along_rows(leading: Array, x: Array) -> Array:
+    """Shape and shard an array that covers the leading axes of `x`, so that it broadcasts against `x`."""
+    leading = with_spec(leading, typed_spec(x)[: leading.ndim], x)
+    return leading.reshape(leading.shape + (1,) * (x.ndim - leading.ndim)) if leading.ndim else leading
+
+
 def where_rows(keep: Array, x: Array, other: Any = None) -> Array:
     """Return `x` where `keep`, which covers its leading axes, and `other` (by default zeros) elsewhere."""
-    keep = keep.reshape(keep.shape + (1,) * (x.ndim - keep.ndim))
-    return jnp.where(keep, x, jnp.zeros_like(x) if other is None else other)
+    return jnp.where(along_rows(keep, x), x, jnp.zeros_like(x) if other is None else other)

@@ -1,7 +1,7 @@
 """Mesh axes: where an array lives, and the few operations that explicit and manual axes make awkward."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -52,11 +52,11 @@ def keep_axes(spec: Sequence[Any], axes: Collection[Hashable]) -> tuple[Any, ...
     return tuple(tuple(axis for axis in as_axes(entry) if axis in axes) or None for entry in spec)
 
 
-def with_spec(x: Any, spec: Sequence[Any]) -> Any:
-    """Reshard along explicit axes, if `x` is not sharded that way already."""
+def with_spec(x: Any, spec: Sequence[Any], like: Any = None) -> Any:
+    """Reshard along the explicit axes of the mesh of `like` (by default of `x`), unless `x` is sharded so already."""
     if list(map(as_axes, typed_spec(x))) == list(map(as_axes, spec)):
         return x
-    mesh = jax.typeof(x).sharding.mesh
+    mesh = jax.typeof(x if like is None else like).sharding.mesh
     return jax.reshard(x, P(*spec) if mesh.empty else NamedSharding(mesh, P(*spec)))
 
 
@@ -70,7 +70,36 @@ def cast_like(x: Any, like: Any) -> Any:
     aval = jax.typeof(like)
     if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         x = jnp.asarray(x).astype(aval.dtype)
-    return vary(with_spec(x, typed_spec(like)), varying_axes(like))
+    return vary(with_spec(x, typed_spec(like), like), varying_axes(like))
+
+
+def trace(fn: Callable[..., PyTree], *args: Any) -> tuple[Any, PyTree]:
+    """Return the jaxpr of `fn` and the types of its results. `jax.eval_shape` would lose some of their sharding."""
+    traced: Any
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    types = [
+        jax.ShapeDtypeStruct(
+            x.shape,
+            x.dtype,
+            sharding=None if x.sharding.mesh.empty else x.sharding,
+            manual_axis_type=x.manual_axis_type,
+        )
+        for x in traced.out_avals
+    ]
+    return traced, jax.tree.structure(shapes).unflatten(types)
+
+
+def zeros_of(aval: jax.ShapeDtypeStruct) -> Array:
+    """Return zeros of a type that `trace` gave."""
+    return cast_like(jnp.zeros(aval.shape, aval.dtype), aval)
+
+
+def on_current_mesh(x: Array) -> Array:
+    """Move `x` into or out of a region where JAX treats explicit axes as automatic, as it does around a gather."""
+    own, current = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    if own.empty or current.empty or own.explicit_axes == current.explicit_axes:
+        return x
+    return jax.reshard(x, NamedSharding(current, P()))
 
 
 def explicit_sharding(x: Any, spec: Sequence[Any]) -> NamedSharding | None:

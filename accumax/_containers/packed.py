@@ -29,7 +29,8 @@ class Packed:
         """Return the original tree. Call this inside the loss, and the gradient arrives packed."""
         tensors = self._layout.tensors
         leaves: dict[int, Array] = {}
-        for buffer, data in zip(self._layout.buffers, self._buffers, strict=True):
+        for buffer, boxed in zip(self._layout.buffers, self._buffers, strict=True):
+            (data,) = jax.tree.leaves(boxed)  # In an NNX module, each buffer is an `nnx.Param`.
             parts = _split(jnp.ravel(data), [tensors[i] for i in buffer.members]) if buffer.shared else [data]
             leaves.update(zip(buffer.members, parts, strict=True))
         # Empty tensors are in no buffer.

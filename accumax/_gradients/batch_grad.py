@@ -115,7 +115,7 @@ def batch_grad(
         loss, examples = Loss(loss_fn, args, has_aux, has_state), Examples.of(batch, weights)
         tables = find_tables(sparse, params)
         # Unmarked, the parameters' gradient would be summed over devices after every piece.
-        params = jax.tree.map(lambda x: vary(x, axes) if is_inexact(x) else x, params) if axes else params
+        params = jax.tree.map(lambda x: vary(jnp.asarray(x), axes if is_inexact(x) else ()), params)
         scoring_key, key = _pass_keys(key, axes)
         bad_weight, selection, diverged = examples.has_bad_weight(), None, False
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from accumax._base.batches import batch_size, where_rows
+from accumax._base.batches import along_rows, batch_size, where_rows
 from accumax._base.dtypes import widen
 from accumax._base.mesh import take_rows, whole_rows
 from accumax._base.trees import PyTree
@@ -28,8 +28,7 @@ def spread_weights(weights: Array | None, losses: Array) -> Array:
             f"weights has shape {weights.shape} and the losses {losses.shape} for the same examples. The weights must "
             "cover the leading axes of the losses: one for each example, or for each token."
         )
-    weights = weights.reshape(weights.shape + (1,) * (losses.ndim - weights.ndim))
-    return jnp.ones_like(losses) * weights.astype(losses.dtype)
+    return jnp.ones_like(losses) * along_rows(weights, losses).astype(losses.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

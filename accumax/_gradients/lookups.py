@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._base.dtypes import wide
-from accumax._base.mesh import cast_like
+from accumax._base.mesh import on_current_mesh, trace, zeros_of
 from accumax._base.trees import Path, describe
 from accumax._containers.row_sparse import RowSparse, concatenate_rows
 
@@ -56,7 +56,7 @@ def grad_with_rows(
     """Like `jax.grad(fn, (0, 1), has_aux=True)(dense, tables)`, but the gradient of each table is a `RowSparse`."""
     if not tables:
         return jax.grad(fn, (0, 1), has_aux=True)(dense, [])
-    traced, result = jax.make_jaxpr(fn, return_shape=True)(dense, list(tables.values()))
+    traced, result = trace(fn, dense, list(tables.values()))
     marked = [_Table(array, path) for path, array in tables.items()]
 
     def tapped(dense: Any, taps: Any) -> tuple[Array, Any]:
@@ -65,9 +65,9 @@ def grad_with_rows(
         return loss, (aux, sites)
 
     def zero_tap(site: _Site) -> _Site:
-        return _Site(None, cast_like(jnp.zeros_like(site.rows), site.rows), site.path)
+        return _Site(None, zeros_of(site.rows), site.path)
 
-    shapes = jax.eval_shape(lambda dense: tapped(dense, None)[1][1], dense)
+    _, shapes = trace(lambda dense: tapped(dense, None)[1][1], dense)
     taps = jax.tree.map(zero_tap, shapes, is_leaf=_is_site)
     (dense_grads, tap_grads), (aux, sites) = jax.grad(tapped, (0, 1), has_aux=True)(dense, taps)
 
@@ -98,7 +98,7 @@ def _run(program: Any, args: Sequence[Any], taps: Any) -> tuple[list[Any], dict[
             else:
                 outputs = _bind(eqn, inputs)
         env.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(var) for var in jaxpr.outvars], sites
+    return [read(var) for var in jaxpr.outvars], jax.tree.map(on_current_mesh, sites)
 
 
 def _bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -122,7 +122,9 @@ def _tap(
     moved = jnp.moveaxis(found, row_axes, last)
     rows = moved.reshape(ids.shape + table.array.shape[1:]).astype(wide(found.dtype))
     if tap is not None:
-        found = jnp.moveaxis((rows + tap.rows).reshape(moved.shape), last, row_axes).astype(found.dtype)
+        found = jnp.moveaxis((rows + on_current_mesh(tap.rows)).reshape(moved.shape), last, row_axes).astype(
+            found.dtype
+        )
     return [table.cast(found)], _Site(ids, rows, table.path)
 
 

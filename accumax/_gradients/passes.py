@@ -84,7 +84,7 @@ def differentiate(
     paths, leaves, treedef = flatten_named(params)
     given = dict(zip(paths, leaves, strict=True))
     dense_paths = [path for path, x in given.items() if not is_absent(x) and is_inexact(x) and path not in tables]
-    dense = [jnp.asarray(given[path]) for path in dense_paths]
+    dense = [given[path] for path in dense_paths]
 
     def assemble(dense: Sequence[Any], rows: Sequence[Any], others: dict[Path, Any]) -> PyTree:
         found = others | dict(zip(dense_paths, dense, strict=True)) | dict(zip(tables, rows, strict=True))
@@ -105,7 +105,7 @@ def differentiate(
             total = weighted(losses, spread).sum()
             return total / scale, (total, weight, scale, (losses, aux), new_state)
 
-        (grads, rows), results = grad_with_rows(objective, dense, {path: jnp.asarray(given[path]) for path in tables})
+        (grads, rows), results = grad_with_rows(objective, dense, {path: given[path] for path in tables})
         total, weight, scale, per_example, new_state = results
         counts = weight > 0
         scale = jnp.where(counts, scale, 0)

@@ -8,6 +8,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from accumax._base.batches import along_rows
 from accumax._base.checks import check_not_negative
 from accumax._base.dtypes import abs_squared, scalar_as
 from accumax._base.mesh import full_on, on_mesh_of, placement, vary, varying_axes
@@ -74,7 +75,7 @@ def adagrad(
         return (total if rowwise else total + squares,)
 
     def direction(grad: Array, _: Any, total: Array, *, lr: Any) -> Array:
-        total = total.reshape(total.shape + (1,) * (grad.ndim - total.ndim))
+        total = along_rows(total, grad)
         # A sum of 0 has seen only zeros. It must not give 0/0, nor an infinite derivative.
         unseen, epsilon = total == 0, scalar_as(eps, total.dtype)
         total = jnp.where(unseen, 1, total)
