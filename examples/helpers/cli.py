@@ -1,0 +1,62 @@
+"""The command line: flags, one-line errors and the progress bar."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from tqdm import tqdm
+
+import accumax
+
+
+def fail(message: object) -> NoReturn:
+    sys.exit(f"error: {' '.join(str(message).splitlines())}")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(message)
+
+    def count(self, flag: str, default: int, meaning: str) -> None:
+        self.add_argument(flag, type=count, default=default, metavar="N", help=f"{meaning} (default: {default})")
+
+    def number(self, flag: str, default: float, meaning: str) -> None:
+        self.add_argument(flag, type=_positive, default=default, metavar="X", help=f"{meaning} (default: {default})")
+
+    def seed(self) -> None:
+        self.add_argument("--seed", type=_seed, default=0, metavar="N", help="of all randomness (default: 0)")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not allowed. Use a whole number of 1 or more.")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text} is not allowed. Use a whole number from 0 to {2**32 - 1}.")
+    return int(text)
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text} is not allowed. Use a number above 0, such as 0.1.")
+
+
+def window_length(simulated_batch_size: int, batch_size: int, num_replicas: int = 1) -> int:
+    try:
+        return accumax.accumulation_steps(simulated_batch_size, batch_size, num_replicas)
+    except ValueError as error:
+        fail(error)
+
+
+def progress(steps: Iterable[Any], unit: str, **options: Any) -> tqdm:
+    # In a log file, every redraw stays.
+    return tqdm(steps, unit=unit, mininterval=0.2 if sys.stderr.isatty() else 10, **options)

@@ -1,0 +1,71 @@
+"""The files of a pretrained GPT-2, and a text as batches of its tokens."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from jax import Array
+from tokenizers import Tokenizer
+
+from helpers.cli import fail
+from helpers.text import split_paragraphs
+
+Batch = tuple[np.ndarray, np.ndarray]
+"""Tokens of shape (n, length + 1), and a weight for each token but the first: 1, or 0 for padding."""
+
+
+class Pretrained(NamedTuple):
+    config: dict[str, Any]
+    tokenizer: Tokenizer
+    weights: dict[str, Array]
+
+
+def load_gpt2(name: str) -> Pretrained:
+    """Load from a folder, or else by name from Hugging Face."""
+
+    def find(file: str) -> str:
+        return str(Path(name, file)) if Path(name).is_dir() else huggingface_hub.hf_hub_download(name, file)
+
+    try:
+        config = json.loads(Path(find("config.json")).read_bytes())
+        # The forward pass knows one variant, and would silently compute something else for another.
+        needed = {
+            "model_type": "gpt2",
+            "activation_function": "gelu_new",
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+            "tie_word_embeddings": True,
+        }
+        if other := {key: config[key] for key in needed if config.get(key, needed[key]) != needed[key]}:
+            fail(f"--model {name} has {other}. Use a plain GPT-2, such as distilbert/distilgpt2.")
+        tokenizer = Tokenizer.from_file(find("tokenizer.json"))
+        tensors = safetensors.numpy.load_file(find("model.safetensors"))
+    except Exception as error:  # The three libraries share no narrower type.
+        fail(f"--model {name} cannot be loaded ({str(error).strip().splitlines()[0]}). Give a GPT-2's name or folder.")
+    weights = {key.removeprefix("transformer."): jnp.asarray(x, jnp.float32) for key, x in tensors.items()}
+    return Pretrained(config, tokenizer, weights)
+
+
+def token_batches(text: str, tokenizer: Tokenizer, size: int, max_length: int, seed: int) -> list[Batch]:
+    """Return shuffled batches of paragraphs of like length. A long paragraph is cut into several."""
+    rows = [
+        encoding.ids[start : start + max_length + 1]
+        for encoding in tokenizer.encode_batch(split_paragraphs(text))
+        for start in range(0, len(encoding.ids) - 1, max_length)
+    ]
+    rng = np.random.default_rng(seed)
+    rows = sorted((rows[i] for i in rng.permutation(len(rows))), key=lambda row: -(-(len(row) - 1) // 16))
+    batches = []
+    for start in rng.permutation(range(0, len(rows), size)):
+        group = rows[start : start + size]
+        # Each length compiles once, so there are few.
+        length = min(16 * -(-(max(map(len, group)) - 1) // 16), max_length)
+        tokens, weights = np.zeros((size, length + 1), np.int32), np.zeros((size, length), np.float32)
+        for i, row in enumerate(group):
+            tokens[i, : len(row)], weights[i, : len(row) - 1] = row, 1
+        batches.append((tokens, weights))
+    return batches

@@ -1,0 +1,55 @@
+"""Text: a file of the user's, or what ships with Python."""
+
+import codecs
+import os
+import pydoc_data.topics
+import re
+import unicodedata
+from pathlib import Path
+
+from helpers.cli import fail
+
+# UTF-32's little-endian mark starts like UTF-16's, so it comes first.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def read_text(file: Path) -> str:
+    """Read UTF-8, or what a byte-order mark announces, with any line ending."""
+    try:
+        data = file.read_bytes()
+        text = data.decode(next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig"))
+    except OSError as error:
+        fail(f"{file} cannot be read ({error.strerror}). Give the path of a text file.")
+    except UnicodeDecodeError as error:
+        fail(f"{file} is not {error.encoding.upper()} text: see byte {error.start}. Save it as UTF-8.")
+    if "\0" in text:
+        fail(f"{file} holds NUL bytes, so it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
+    if not text.strip():
+        fail(f"{file} is empty. Give a file with some text.")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))
+
+
+def python_manual() -> str:
+    """Return the language reference, as `help()` shows it."""
+    return "\n\n".join(pydoc_data.topics.topics.values())
+
+
+def python_source() -> str:
+    """Return the top-level modules of the standard library."""
+    files = sorted(Path(os.__file__).parent.glob("[a-z]*.py"))
+    return "\n".join(file.read_text("utf-8", errors="replace") for file in files)
+
+
+def split_words(text: str) -> list[str]:
+    """Return the runs of letters, in lower case. Many scripts write vowels as combining marks, so those count."""
+    gaps = {ord(char): " " for char in set(text) if unicodedata.category(char)[0] not in "LM"}
+    return text.translate(gaps).lower().split()
+
+
+def split_paragraphs(text: str) -> list[str]:
+    """Return each paragraph once, on one line. A repeated one could be both trained on and held out."""
+    paragraphs = (" ".join(part.split()) for part in re.split(r"\n\s*\n", text))
+    return list(dict.fromkeys(filter(None, paragraphs)))

@@ -1,0 +1,82 @@
+"""Train word vectors by skip-gram with negative sampling. Adagrad updates only the rows that a batch looks up."""
+
+import argparse
+import functools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import accumax
+from helpers import cli
+from helpers.batches import padded_batches
+from helpers.skip_grams import NEGATIVES, Corpus
+from helpers.text import python_source, read_text, split_words
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = cli.Parser(description=__doc__)
+    parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's standard library)")
+    parser.add_argument("--dense", action="store_true", help="use optax.adagrad on whole tables, for comparison")
+    parser.add_argument("--show", metavar="WORDS", help="whose neighbours to print, such as 'king,river'")
+    parser.count("--dimensions", 128, "of a word vector")
+    parser.count("--min-count", 2, "leave out words that occur less often")
+    parser.count("--batch-size", 256, "pairs of words in a batch")
+    parser.count("--epochs", 2, "passes over the text")
+    parser.number("--learning-rate", 0.2, "of Adagrad")
+    parser.seed()
+    return parser.parse_args(argv)
+
+
+def loss_fn(params: dict[str, Array], batch: Array) -> Array:
+    """Tell a word's true neighbour from random words. Nothing here knows that the gradient will be sparse."""
+    words, contexts = params["words"][batch[:, 0]], params["contexts"][batch[:, 1:]]
+    logits = (words[:, None] * contexts).sum(axis=-1)
+    return optax.sigmoid_binary_cross_entropy(logits, jnp.arange(1 + NEGATIVES) == 0).sum(axis=1)
+
+
+def main(argv: Sequence[str] | None = None) -> np.ndarray:
+    flags = parse_flags(argv)
+    corpus = Corpus(read_text(flags.text) if flags.text else python_source(), flags.min_count)
+    some = corpus.words[len(corpus.words) // 50 :][:5] if flags.text else ["read", "month", "thread", "float", "socket"]
+    shown = split_words(flags.show) if flags.show else some
+    if flags.show and (unknown := [word for word in shown if word not in corpus.index]):
+        cli.fail(f"--show {','.join(unknown)}: not in the text {flags.min_count} times or more. Choose other words.")
+    print(f"{len(corpus.tokens):,} words, {len(corpus.words):,} of them different")
+
+    # The loss is a mean, so a row's gradient is small, and the sum of its squares must start smaller still.
+    settings = flags.learning_rate, flags.batch_size**-2.0, 0.0
+    grad_fn = accumax.batch_grad(loss_fn, sparse=None if flags.dense else "words|contexts")
+    tx = optax.adagrad(*settings) if flags.dense else accumax.sparse_rows(accumax.adagrad(*settings))
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))  # Without donation, every step would copy the tables.
+    def step(params: Any, state: Any, batch: Array, weights: Array) -> Any:
+        grads, info = grad_fn(params, batch, weights=weights)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, info.loss
+
+    shape, rng = (len(corpus.words), flags.dimensions), np.random.default_rng(flags.seed)
+    params = {"words": jax.random.normal(jax.random.key(flags.seed), shape) / shape[1], "contexts": jnp.zeros(shape)}
+    state = tx.init(params)
+    for epoch in range(1, flags.epochs + 1):
+        start, losses = time.perf_counter(), []
+        for batch in cli.progress(padded_batches(corpus.epoch(rng), flags.batch_size), "batch", leave=False):
+            params, state, loss = step(params, state, *batch)
+            losses.append(float(loss))
+        speed = len(corpus.tokens) / (time.perf_counter() - start)
+        print(f"epoch {epoch}: loss {np.mean(losses):.3f}, {speed:,.0f} words a second")
+
+    vectors = np.asarray(params["words"])
+    for word in filter(corpus.index.__contains__, shown):
+        print(f"{word}: {', '.join(corpus.neighbours(vectors, word))}")
+    return vectors
+
+
+if __name__ == "__main__":
+    main()
