@@ -74,10 +74,10 @@ def gpt2(config: dict[str, Any], weights: Tensors, adapters: Tensors, tokens: Ar
 def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
     flags = parse_flags(argv)
     text = read_text(flags.text) if flags.text else python_manual()
-    config, tokenizer, frozen = load_gpt2(flags.model)
+    config, encode, frozen = load_gpt2(flags.model)
     if flags.max_length > config["n_positions"]:
         cli.fail(f"--max-length {flags.max_length} is beyond the model. Use {config['n_positions']} or less.")
-    batches = token_batches(text, tokenizer, flags.batch_size, flags.max_length, flags.seed)
+    batches = token_batches(text, encode, flags.batch_size, flags.max_length, flags.seed)
     if len(batches) < 2:
         cli.fail("The text does not make one batch to train on and one to hold out. Give more, or lower --batch-size.")
     split = int(np.clip(len(batches) // 10, 1, 24))

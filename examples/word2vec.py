@@ -44,7 +44,7 @@ def loss_fn(params: dict[str, Array], batch: Array) -> Array:
 def main(argv: Sequence[str] | None = None) -> np.ndarray:
     flags = parse_flags(argv)
     corpus = Corpus(read_text(flags.text) if flags.text else python_source(), flags.min_count)
-    some = corpus.words[len(corpus.words) // 50 :][:5] if flags.text else ["read", "month", "thread", "float", "socket"]
+    some = corpus.words[len(corpus.words) // 50 :][:5] if flags.text else ["month", "thread", "socket", "cookie", "zip"]
     shown = split_words(flags.show) if flags.show else some
     if flags.show and (unknown := [word for word in shown if word not in corpus.index]):
         cli.fail(f"--show {','.join(unknown)}: not in the text {flags.min_count} times or more. Choose other words.")

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import accumax
 
 ROOT = Path(__file__).parent.parent
+SCRIPT_ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):

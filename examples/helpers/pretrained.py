@@ -1,6 +1,7 @@
 """The files of a pretrained GPT-2, and a text as batches of its tokens."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from tokenizers import Tokenizer
 from helpers.cli import fail
 from helpers.text import split_paragraphs
 
+Encoder = Callable[[str], list[int]]
 Batch = tuple[np.ndarray, np.ndarray]
 """Tokens of shape (n, length + 1), and a weight for each token but the first: 1, or 0 for padding."""
 
 
 class Pretrained(NamedTuple):
     config: dict[str, Any]
-    tokenizer: Tokenizer
+    encode: Encoder
     weights: dict[str, Array]
 
 
@@ -42,20 +44,27 @@ def load_gpt2(name: str) -> Pretrained:
         }
         if other := {key: config[key] for key in needed if config.get(key, needed[key]) != needed[key]}:
             fail(f"--model {name} has {other}. Use a plain GPT-2, such as distilbert/distilgpt2.")
-        tokenizer = Tokenizer.from_file(find("tokenizer.json"))
+        encode = _load_encoder(Path(find("tokenizer.json")))
         tensors = safetensors.numpy.load_file(find("model.safetensors"))
     except Exception as error:  # The three libraries share no narrower type.
         fail(f"--model {name} cannot be loaded ({str(error).strip().splitlines()[0]}). Give a GPT-2's name or folder.")
     weights = {key.removeprefix("transformer."): jnp.asarray(x, jnp.float32) for key, x in tensors.items()}
-    return Pretrained(config, tokenizer, weights)
+    return Pretrained(config, encode, weights)
 
 
-def token_batches(text: str, tokenizer: Tokenizer, size: int, max_length: int, seed: int) -> list[Batch]:
+def _load_encoder(file: Path) -> Encoder:
+    tokenizer = Tokenizer.from_str(json.dumps(json.loads(file.read_bytes()) | {"padding": None, "truncation": None}))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled tokenizer encodes.
+        tokenizer = tokenizer.compile()
+    return lambda text: list(tokenizer.encode(text).ids)
+
+
+def token_batches(text: str, encode: Encoder, size: int, max_length: int, seed: int) -> list[Batch]:
     """Return shuffled batches of paragraphs of like length. A long paragraph is cut into several."""
     rows = [
-        encoding.ids[start : start + max_length + 1]
-        for encoding in tokenizer.encode_batch(split_paragraphs(text))
-        for start in range(0, len(encoding.ids) - 1, max_length)
+        ids[start : start + max_length + 1]
+        for ids in map(encode, split_paragraphs(text))
+        for start in range(0, len(ids) - 1, max_length)
     ]
     rng = np.random.default_rng(seed)
     rows = sorted((rows[i] for i in rng.permutation(len(rows))), key=lambda row: -(-(len(row) - 1) // 16))

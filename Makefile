@@ -1,0 +1,50 @@
+# Every target makes the virtual environment that it needs. ARGS goes to the program that it runs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PINS ?=
+OLDEST = $(shell grep -oE '"(jax|optax|flax)>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
+
+.PHONY: example test test-oldest lint docs check-wheel bench bench-h100
+
+example: $(VENV)/installed-examples
+	$(BIN)/python examples/retrieval.py $(ARGS)
+
+test: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# The lower bounds of pyproject.toml.
+test-oldest:
+	$(MAKE) test VENV=$(VENV)-oldest PINS="$(OLDEST)"
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
+
+check-wheel: $(VENV)/installed-dev
+	rm -rf dist
+	$(BIN)/python -m build
+	PYTHON=$(PYTHON) .ci/check-install dist/*.whl
+
+bench: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# JAX's CUDA plugin gets an environment of its own: on a machine with no GPU it would warn in every other run.
+bench-h100: $(VENV)-h100/installed-h100
+	$(VENV)-h100/bin/python -m benchmarks h100 $(ARGS)
+
+define install
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" $(PINS)
+	touch $@
+endef
+
+$(VENV)/installed-%: pyproject.toml
+	$(install)
+
+$(VENV)-h100/installed-%: pyproject.toml
+	$(install)
