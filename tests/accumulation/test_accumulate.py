@@ -66,6 +66,21 @@ def test_schedule_ema_and_step_count_move_once_a_window(gate):
     assert_close((params, state.inner_state), train(inner, [1.0, 3.0]))
 
 
+@pytest.mark.parametrize(
+    ("stage", "inside", "outside"),
+    [(optax.add_decayed_weights(1.0), 6, 10), (optax.ema(0.5), 4, 8 / 3)],
+    ids=["decay", "ema"],
+)
+def test_a_stage_acts_once_a_window_inside_and_on_every_call_outside(stage, inside, outside):
+    grads, start = [10.0, -2.0], jnp.float32(2)
+    assert_close(train(accumulate(stage, 2), grads, start)[0] - start, inside)
+    assert_close(train(optax.chain(accumulate(optax.identity(), 2), stage), grads, start)[0] - start, outside)
+
+
+def test_a_clip_before_the_window_clips_each_batch():
+    assert train(optax.chain(optax.clip_by_global_norm(1.0), accumulate(SGD, 2)), [10.0, -2.0])[0] == 0
+
+
 def test_both_gates_and_eager_calls_give_the_same_numbers_and_state():
     grads, params = [normal(i, 5) for i in range(7)], normal(9, 5)
     loop, select = (accumulate(optax.adamw(0.1), 3, gate=gate) for gate in ("loop", "select"))

@@ -1,0 +1,112 @@
+"""What is released keeps working. Add to these lists; never remove from them or change an entry."""
+
+import functools
+import inspect
+import re
+
+import jax.numpy as jnp
+import optax
+import pytest
+
+import accumax
+import accumax.flax
+from tests.helpers import ROOT
+
+SIGNATURES = """
+HardPool.add(self, batch, losses, *, valid=None, key=None)
+HardPool.create(select, example_batch)
+MultiSteps(opt, every_k_schedule, use_grad_mean=True, should_skip_update_fn=None, accumulator_dtype=float32)
+MultiSteps.gradient_transformation(self)
+MultiSteps.has_updated(self, state)
+Packed.unpack(self)
+RowSparse(ids, values, num_rows)
+RowSparse.coalesce(self)
+RowSparse.to_dense(self)
+Selection(indices, valid, num_eligible, num_nonfinite)
+GradInfo(loss, weight, losses, aux, selection, state)
+accumulate(inner, every_k, *, reduction='mean', accumulator_dtype=None, skip_nonfinite=False, gate='auto', \
+sparse=None, max_rows=None, axis_name=None)
+accumulation_steps(simulated_batch_size, batch_size, num_replicas=1)
+adagrad(learning_rate, initial_accumulator_value=0.1, eps=1e-07, *, eps_inside_root=True, rowwise=False, \
+clip_gradient=None, rescale_grad=1.0)
+adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-08, eps_root=0.0, mu_dtype=None, weight_decay=0.0001, mask=None, *, \
+nesterov=False, eta=1.0, clip_gradient=None, rescale_grad=1.0, bias_correction=True, scale_decay_by_lr=True)
+batch_grad(loss_fn, *, microbatch_size=None, select=None, scoring_size=None, sparse=None, has_aux=False, \
+has_state=False, axis_name=None)
+chunked(fn, size)
+flax.TrainState.apply_gradients(self, *, grads, extra_args=None, **fields)
+global_norm(tree)
+hardest(k, *, min_loss=None, max_loss=None)
+has_updated(state)
+last_window(state)
+mask_hard_examples(select)
+master_weights(inner)
+pack(params, *, max_size=None)
+random_hard(k, *, min_loss=0.0, max_loss=None)
+sparse_rows(inner)
+update_count(state)
+""".strip().splitlines()
+
+
+def signature(fn):
+    plain = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values()]
+    return str(inspect.Signature(plain)).replace(repr(jnp.float32), "float32")
+
+
+def test_the_public_names():
+    assert set(accumax.__all__) == {re.match(r"\w+", line)[0] for line in SIGNATURES} - {"flax"}
+    assert {name for name in vars(accumax) if not name.startswith("_")} == {*accumax.__all__, "flax"}
+    assert accumax.flax.__all__ == ["TrainState"]
+
+
+@pytest.mark.parametrize("line", SIGNATURES, ids=lambda line: line.partition("(")[0])
+def test_signatures(line):
+    name = line.partition("(")[0]
+    assert name + signature(functools.reduce(getattr, name.split("."), accumax)) == line
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (
+            accumax.batch_grad(max),
+            "(params, batch, *args, weights=None, scores=None, key=None, select_key=None, state=None)",
+        ),
+        (accumax.chunked(max, 1), "(params, batch, *args, key=None)"),
+        (accumax.hardest(1), "(losses, *, valid=None, key=None)"),
+        (
+            accumax.accumulate(optax.identity(), 1).update,
+            "(updates, state, params=None, *, weight=1, flush=False, rescale_grad=1, **extra)",
+        ),
+        (accumax.adamw(1).update, "(updates, state, params=None, *, rescale_grad=1.0, **_)"),
+        (accumax.adagrad(1).update, "(updates, state, params=None, *, rescale_grad=1.0, **_)"),
+        (accumax.mask_hard_examples(max).update, "(updates, state, params=None, *, losses=None, select_key=None, **_)"),
+    ],
+)
+def test_signatures_of_what_is_returned(fn, expected):
+    assert signature(fn) == expected
+
+
+def test_attributes():
+    assert {"value", "weight", "skipped"} <= set(
+        dir(accumax.last_window(accumax.accumulate(optax.sgd(1), 1).init(0.0)))
+    )
+    assert {"batch", "losses", "valid"} <= set(dir(accumax.HardPool.create(accumax.hardest(1), jnp.zeros(1))))
+    assert {"ids", "values", "num_rows", "shape"} <= set(dir(accumax.RowSparse([0], [1.0], 1)))
+    assert {"init", "update", "inner_opt"} <= set(dir(accumax.MultiSteps(optax.sgd(1), 1)))
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [
+        ("_base", set()),
+        ("_containers", set()),
+        ("_accumulation", {"_containers"}),
+        ("_optimizers", {"_containers"}),
+        ("_selection", {"_containers"}),
+        ("_gradients", {"_containers", "_selection"}),
+    ],
+)
+def test_stages_do_not_import_each_other(folder, allowed):
+    source = "".join(file.read_text("utf-8") for file in (ROOT / "accumax" / folder).glob("*.py"))
+    assert set(re.findall(r"^\s*(?:from|import) accumax\.(\w+)", source, re.MULTILINE)) <= {"_base", folder, *allowed}
