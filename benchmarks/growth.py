@@ -45,6 +45,7 @@ JOBS: list[tuple[str, Callable[[int], Jitted], int]] = [
     ("k, hardest of 10,000", chosen, 100),
     ("k, a window of accumulate", window, 8),
     ("ids, sparse Adagrad on 1M rows", ids, 8192),
+    ("ids, sparse Adagrad on 1M rows", ids, 81_920),
 ]
 
 

@@ -59,7 +59,7 @@ def gpt2(config: dict[str, Any], weights: Tensors, adapters: Tensors, tokens: Ar
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"] + change
 
     def norm(name: str, x: Array) -> Array:
-        x = jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"], algorithm="stable")
+        x = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=config["layer_norm_epsilon"])
         return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     x = weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[1]]
