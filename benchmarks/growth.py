@@ -1,6 +1,8 @@
 """What happens at ten times the job."""
 
+import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import optax
 
@@ -10,9 +12,9 @@ from benchmarks.gradients import gradient
 from benchmarks.harness import Jitted, Table, optimizer, race, random_arrays
 
 
-def leaves(count: int) -> Jitted:
-    params = random_arrays(workloads.small_shapes(count), 0)
-    return optimizer(accumax.accumulate(accumax.adamw(1e-3), 8), params, params, steps=8)
+def leaves(count: int, wrapper: Any = accumax.accumulate, container: Any = list) -> Jitted:
+    params = container(random_arrays(workloads.small_shapes(count), 0))
+    return optimizer(wrapper(optax.adamw(1e-3), 8), params, params, steps=8)
 
 
 def packed_leaves(count: int) -> Jitted:
@@ -40,6 +42,8 @@ def ids(count: int) -> Jitted:
 
 JOBS: list[tuple[str, Callable[[int], Jitted], int]] = [
     ("leaves, a window of accumulate(adamw)", leaves, 100),
+    ("the same, packed", functools.partial(leaves, container=accumax.pack), 100),
+    ("the same, unpacked, optax.MultiSteps", functools.partial(leaves, wrapper=optax.MultiSteps), 100),
     ("leaves, packed adamw with per-tensor settings", packed_leaves, 500),
     ("pool, 100 hardest", pool, 10_000),
     ("k, hardest of 10,000", chosen, 100),

@@ -68,7 +68,7 @@ def table_of(num_rows: int) -> Table:
     if num_rows == 1_000_000:
         contenders["torch sparse Adagrad"] = torch_adagrad(table, grad)
     del table
-    return race(f"Adagrad on 8,192 Zipf ids of {num_rows:,} x 64", contenders, rounds=5, calls=6)
+    return race(f"Adagrad on 8,192 Zipf ids of {num_rows:,} x 64", contenders, rounds=15, calls=6)
 
 
 def run() -> Iterator[Table]:

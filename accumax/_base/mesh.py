@@ -108,8 +108,8 @@ def explicit_sharding(x: Any, spec: Sequence[Any]) -> NamedSharding | None:
     return NamedSharding(mesh, P(*spec)) if mesh.explicit_axes else None
 
 
-def take_rows(x: ArrayLike, ids: Array, mode: str = "clip", *, spread: bool = False) -> Array:
-    """Return `x[ids]`. With `mode="fill"`, a row out of range is zeros.
+def take_rows(x: ArrayLike, ids: Array, *, spread: bool = False) -> Array:
+    """Return `x[ids]`. An id out of range reads the nearest row.
 
     Under explicit axes every device gets all the rows; with `spread`, they are sharded as in `x` if they divide.
     """
@@ -117,8 +117,7 @@ def take_rows(x: ArrayLike, ids: Array, mode: str = "clip", *, spread: bool = Fa
     first, *rest = typed_spec(x)
     devices = math.prod(jax.typeof(x).sharding.mesh.shape[axis] for axis in as_axes(first))
     sharding = explicit_sharding(x, (first if spread and ids.size % devices == 0 else None, *rest))
-    fill_value = False if mode == "fill" else None
-    return x.at[ids].get(mode=mode, fill_value=fill_value, wrap_negative_indices=False, out_sharding=sharding)
+    return x.at[ids].get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
 
 
 def put_rows(x: ArrayLike, ids: Array, rows: Array, *, add: bool = False) -> Array:

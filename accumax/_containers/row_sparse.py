@@ -165,7 +165,9 @@ def _sum_duplicates(rows: RowSparse, group: Callable[[Array, int], tuple[Array, 
     ids = jnp.where(real, rows.ids, rows.num_rows)
     if ids.size:
         ids, slots = group(ids, rows.num_rows)
-        values = jax.ops.segment_sum(values, jnp.where(real, slots, ids.size), ids.size)
+        # XLA gathers and scatters rows as (n, 1, ...). Given them so, it fuses the gather of an optimizer's state with
+        # the arithmetic, which saves a pass and a buffer.
+        values = jax.ops.segment_sum(values[:, None], jnp.where(real, slots, ids.size), ids.size)[:, 0]
     return assume_merged(RowSparse(ids, values, rows.num_rows))
 
 

@@ -80,7 +80,7 @@ def adagrad(
         unseen, epsilon = total == 0, scalar_as(eps, total.dtype)
         total = jnp.where(unseen, 1, total)
         scale = lax.rsqrt(total + epsilon) if eps_inside_root else 1 / (jnp.sqrt(total) + epsilon)
-        return -lr * jnp.where(unseen, 0, scale) * grad
+        return -lr * grad * jnp.where(unseen, 0, scale)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, rescale_grad: ArrayLike = rescale_grad, **_: Any

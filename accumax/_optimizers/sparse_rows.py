@@ -10,6 +10,7 @@ from jax import lax
 from jax.tree_util import keystr
 
 from accumax._base.average import weighted
+from accumax._base.batches import where_rows
 from accumax._base.checks import checked_transform
 from accumax._base.dtypes import dtype_of
 from accumax._base.mesh import cast_like, on_mesh_of, put_rows, take_rows
@@ -53,8 +54,10 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
         def gather(path: Path | None, x: Any) -> Any:
             if path not in tables or x is None:
                 return x
+            # For the middle axis, see `_sum_duplicates`.
+            rows = where_rows(is_row(tables[path]), take_rows(x, tables[path].ids)[:, None])
             # Without the barrier XLA repeats the gather in later kernels, and copies the table to keep it readable.
-            return lax.optimization_barrier(take_rows(x, tables[path].ids, "fill"))
+            return lax.optimization_barrier(rows)[:, 0]
 
         for path, grad, param in grads:
             if path in tables:

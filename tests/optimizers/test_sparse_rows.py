@@ -6,7 +6,7 @@ import pytest
 
 import accumax
 from accumax import RowSparse, sparse_rows
-from tests.helpers import assert_close, assert_same_bits, normal, train
+from tests.helpers import assert_close, assert_same_bits, normal, scratch, stepper, train
 
 TABLE = normal(0, 6, 3)
 
@@ -113,3 +113,14 @@ def test_a_window_inside_is_refused(window):
 def test_a_bare_optimizer_names_the_remedy(name):
     with pytest.raises(TypeError, match=rf"Write sparse_rows\({name}"):
         train(getattr(accumax, name)(0.1), [RowSparse([0], jnp.ones((1, 3)), 6)], TABLE)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [accumax.adagrad(0.1), accumax.adamw(0.1), optax.adamw(0.1), optax.lion(0.1), optax.sgd(0.1, 0.9, nesterov=True)],
+    ids=["adagrad", "adamw", "optax adamw", "lion", "nesterov"],
+)
+def test_neither_the_table_nor_its_state_is_copied(inner):
+    tx, table = sparse_rows(inner), jnp.zeros((100_000, 8))
+    grads = RowSparse(jnp.arange(64), jnp.ones((64, 8)), len(table))
+    assert scratch(stepper(tx), table, tx.init(table), grads, donate=(0, 1)) < 10 * grads.values.nbytes
