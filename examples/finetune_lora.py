@@ -19,7 +19,7 @@ from jax import Array
 
 import accumax
 from helpers import cli
-from helpers.pretrained import load_gpt2, token_batches
+from helpers.pretrained import load_gpt2, save_adapters, token_batches
 from helpers.text import python_manual, read_text
 
 ADAPTED = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
@@ -37,6 +37,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.count("--accumulate-grad-batches", 4, "multiplies the batch: batches in one update")
     parser.count("--updates", 30, "updates to make")
     parser.number("--learning-rate", 2e-3, "at the start; it falls to 0")
+    parser.output("--adapters", "out/lora.safetensors", "where to save them")
     parser.seed()
     return parser.parse_args(argv)
 
@@ -117,6 +118,7 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
         bar.set_postfix(loss=f"{window.value:.2f}", tokens=int(window.weight), refresh=False)
     print(f"held-out perplexity after:  {(after := perplexity(params)):.1f}")
     print(f"median step, {'unpacked' if flags.no_pack else 'packed'}: {1e3 * np.median(seconds):.0f} ms")
+    save_adapters(flags.adapters, params if flags.no_pack else params.unpack())
     return before, after
 
 

@@ -31,7 +31,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.count("--epochs", 10, "passes over the images")
     parser.number("--learning-rate", 3e-3, "of AdamW")
     parser.number("--clip-norm", 1.0, "the longest gradient of a simulated batch")
-    parser.add_argument("--checkpoints", type=Path, default=Path("out/classifier"), help="(default: %(default)s)")
+    parser.output("--checkpoints", "out/classifier", "a folder for the checkpoints")
     parser.count("--checkpoint-every", 250, "steps between checkpoints")
     parser.add_argument("--resume", action="store_true", help="go on from the latest checkpoint")
     parser.seed()

@@ -46,10 +46,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         help="multiplies the batch: one update for N batches of k. Memory does not grow with N, but an update takes "
         "N times as long (default: 1)",
     )
-    window.add_argument("--simulated-batch-size", type=cli.count, metavar="N", help="triplets in one update: N = k x n")
+    window.add_argument(
+        "--simulated-batch-size", type=cli.count, metavar="N", help="triplets in an update, a multiple of k"
+    )
     parser.count("--updates", 300, "updates to make")
     parser.number("--learning-rate", 1e-3, "at the start; it falls to 0")
-    parser.add_argument("--picture", type=Path, default=Path("out/retrieval.png"), help="(default: %(default)s)")
+    parser.output("--picture", "out/retrieval.png", "where to draw the learning curve and some neighbours")
     parser.seed()
     flags = parser.parse_args(argv)
     if flags.mining != "none" and flags.k > flags.pool:
@@ -126,7 +128,6 @@ def main(argv: Sequence[str] | None = None) -> Quality:
     print(f"trained     {(result := quality(embeddings, held_out.labels))}")
     warn_of_collapse(embeddings)
     save_picture(flags.picture, curve, held_out, embeddings)
-    print(f"Saved {flags.picture}")
     return result
 
 

@@ -30,6 +30,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.count("--batch-size", 256, "pairs of words in a batch")
     parser.count("--epochs", 2, "passes over the text")
     parser.number("--learning-rate", 0.2, "of Adagrad")
+    parser.output("--vectors", "out/word2vec.txt", "where to save them, in word2vec's text format")
     parser.seed()
     return parser.parse_args(argv)
 
@@ -44,7 +45,7 @@ def loss_fn(params: dict[str, Array], batch: Array) -> Array:
 def main(argv: Sequence[str] | None = None) -> np.ndarray:
     flags = parse_flags(argv)
     corpus = Corpus(read_text(flags.text) if flags.text else python_source(), flags.min_count)
-    some = corpus.words[len(corpus.words) // 50 :][:5] if flags.text else ["month", "thread", "socket", "cookie", "zip"]
+    some = corpus.words[len(corpus.words) // 50 :][:5] if flags.text else ["month", "thread", "socket", "zip"]
     shown = split_words(flags.show) if flags.show else some
     if flags.show and (unknown := [word for word in shown if word not in corpus.index]):
         cli.fail(f"--show {','.join(unknown)}: not in the text {flags.min_count} times or more. Choose other words.")
@@ -75,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> np.ndarray:
     vectors = np.asarray(params["words"])
     for word in filter(corpus.index.__contains__, shown):
         print(f"{word}: {', '.join(corpus.neighbours(vectors, word))}")
+    corpus.save(flags.vectors, vectors)
     return vectors
 
 

@@ -1,9 +1,12 @@
 """The command line: flags, one-line errors and the progress bar."""
 
 import argparse
+import contextlib
+import io
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tqdm import tqdm
@@ -16,6 +19,11 @@ def fail(message: object) -> NoReturn:
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A word that the terminal cannot show must not end a run.
+            sys.stdout.reconfigure(errors="backslashreplace")
+
     def error(self, message: str) -> NoReturn:
         fail(message)
 
@@ -24,6 +32,9 @@ class Parser(argparse.ArgumentParser):
 
     def number(self, flag: str, default: float, meaning: str) -> None:
         self.add_argument(flag, type=_positive, default=default, metavar="X", help=f"{meaning} (default: {default})")
+
+    def output(self, flag: str, default: str, meaning: str) -> None:
+        self.add_argument(flag, type=Path, default=default, metavar="PATH", help=f"{meaning} (default: {default})")
 
     def seed(self) -> None:
         self.add_argument("--seed", type=_seed, default=0, metavar="N", help="of all randomness (default: 0)")
@@ -55,6 +66,16 @@ def window_length(simulated_batch_size: int, batch_size: int, num_replicas: int 
         return accumax.accumulation_steps(simulated_batch_size, batch_size, num_replicas)
     except ValueError as error:
         fail(error)
+
+
+@contextlib.contextmanager
+def saving(file: Path) -> Iterator[None]:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except (OSError, ValueError) as error:
+        fail(f"{file} cannot be written ({error}). Give another path.")
+    print(f"Saved {file}")
 
 
 def progress(steps: Iterable[Any], unit: str, **options: Any) -> tqdm:

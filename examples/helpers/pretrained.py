@@ -12,7 +12,7 @@ import safetensors.numpy
 from jax import Array
 from tokenizers import Tokenizer
 
-from helpers.cli import fail
+from helpers.cli import fail, saving
 from helpers.text import split_paragraphs
 
 Encoder = Callable[[str], list[int]]
@@ -57,6 +57,12 @@ def _load_encoder(file: Path) -> Encoder:
     if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled tokenizer encodes.
         tokenizer = tokenizer.compile()
     return lambda text: list(tokenizer.encode(text).ids)
+
+
+def save_adapters(file: Path, adapters: dict[str, dict[str, Array]]) -> None:
+    tensors = {f"{layer}.{name}": np.asarray(x) for layer, pair in adapters.items() for name, x in pair.items()}
+    with saving(file):
+        file.write_bytes(safetensors.numpy.save(tensors))
 
 
 def token_batches(text: str, encode: Encoder, size: int, max_length: int, seed: int) -> list[Batch]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from helpers.cli import fail
+from helpers.cli import fail, saving
 from helpers.images import Images
 
 
@@ -79,8 +79,5 @@ def save_picture(file: Path, curve: Sequence[tuple[int, float]], images: Images,
             axes.imshow(images.pixels[index], cmap="gray_r")
             axes.set(xticks=[], yticks=[])
             axes.spines[:].set(color=color, linewidth=2)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+    with saving(file):
         figure.savefig(file, dpi=100)
-    except (OSError, ValueError) as error:
-        fail(f"--picture {file} cannot be written ({error}). Give another path, ending in .png.")

@@ -1,10 +1,11 @@
 """A text as a vocabulary and batches of skip-grams."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
-from helpers.cli import fail
+from helpers.cli import fail, saving
 from helpers.text import split_words
 
 WINDOW, NEGATIVES = 5, 5
@@ -31,6 +32,11 @@ class Corpus:
         noise = self._shares**0.75
         negatives = rng.choice(len(noise), (len(pairs), NEGATIVES), p=noise / noise.sum())
         return np.hstack([pairs, negatives], dtype=np.int32)
+
+    def save(self, file: Path, vectors: np.ndarray) -> None:
+        lines = (f"{word} {' '.join(f'{x:.6g}' for x in row)}\n" for word, row in zip(self.words, vectors, strict=True))
+        with saving(file):
+            file.write_text(f"{len(vectors)} {vectors.shape[1]}\n{''.join(lines)}", "utf-8")
 
     def neighbours(self, vectors: np.ndarray, word: str, count: int = 6) -> list[str]:
         """Return the other words whose vectors are at the smallest angle to that of `word`."""

@@ -33,7 +33,7 @@ def write_model(folder, **config):
 
 def run(folder, text=TEXT, flags="", **config):
     (folder / "text").write_text(text)
-    model = ["--model", write_model(folder, **config), "--max-length", "32"]
+    model = ["--model", write_model(folder, **config), "--max-length", "32", "--adapters", str(folder / "adapters")]
     return finetune_lora.main([str(folder / "text"), *model, *flags.split()])
 
 
@@ -49,6 +49,9 @@ def test_the_forward_pass_gives_the_logits_of_transformers(tmp_path):
 def test_perplexity_falls_alike_packed_and_unpacked(tmp_path):
     before, after = run(tmp_path, flags="--learning-rate 0.02")
     assert after < 0.7 * before
+    saved = safetensors.numpy.load_file(tmp_path / "adapters")
+    assert len(saved) == 16
+    assert all(x.any() for x in saved.values())
     assert run(tmp_path, flags="--learning-rate 0.02 --no-pack") == pytest.approx((before, after), rel=1e-2)
 
 

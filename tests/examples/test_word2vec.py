@@ -14,14 +14,17 @@ TEXT = "".join(" ".join(np.random.default_rng(i).choice(TOPICS[i % 2], 1000)) + 
 def run(tmp_path):
     def run(data, flags=""):
         (tmp_path / "text").write_bytes(data)
-        return word2vec.main([str(tmp_path / "text"), "--dimensions", "8", "--batch-size", "64", *flags.split()])
+        files = [str(tmp_path / "text"), "--vectors", str(tmp_path / "vectors")]
+        return word2vec.main([*files, "--dimensions", "8", "--batch-size", "64", *flags.split()])
 
     return run
 
 
-def test_words_of_one_topic_become_neighbours(run, capsys):
-    run(TEXT.encode(), "--show Cat,six")
-    *_, speed, cat, six = capsys.readouterr().out.splitlines()
+def test_words_of_one_topic_become_neighbours(run, capsys, tmp_path):
+    vectors = run(TEXT.encode(), "--show Cat,six")
+    saved = np.loadtxt(tmp_path / "vectors", skiprows=1, usecols=range(1, 9), encoding="utf-8")
+    np.testing.assert_allclose(saved, vectors, rtol=1e-5)
+    *_, speed, cat, six, _ = capsys.readouterr().out.splitlines()
     assert speed.endswith("words a second")
     assert (sorted(split_words(cat)[:4]), sorted(split_words(six)[:4])) == tuple(map(sorted, TOPICS))
 
