@@ -35,7 +35,7 @@ bench: $(VENV)/installed-benchmarks
 
 # JAX's CUDA plugin gets an environment of its own: on a machine with no GPU it would warn in every other run.
 bench-h100: $(VENV)-h100/installed-h100
-	JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 $(VENV)-h100/bin/python -m benchmarks h100 $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)-h100/bin/python -m benchmarks h100 $(ARGS)
 
 define install
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
