@@ -39,7 +39,7 @@ bench-h100: $(VENV)-h100/installed-h100
 
 define install
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" $(PINS)
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]" $(PINS)
 	touch $@
 endef
 
