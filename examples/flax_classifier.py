@@ -71,8 +71,12 @@ def train_step(
     optimizer.update(model, grads, weight=info.weight, value=info.loss, flush=last)
 
 
+@nnx.jit
+def predict(model: Classifier, pixels: Array) -> Array:
+    return model(pixels)
+
+
 def accuracy(model: Classifier, images: Images) -> float:
-    predict = nnx.jit(Classifier.__call__)
     logits = [predict(model, images.pixels[i : i + 1000]) for i in range(0, len(images.labels), 1000)]
     return 100 * float(np.mean(np.concatenate(logits).argmax(axis=1) == images.labels))
 

@@ -72,13 +72,17 @@ def token_batches(text: str, encode: Encoder, size: int, max_length: int, seed: 
         for ids in map(encode, split_paragraphs(text))
         for start in range(0, len(ids) - 1, max_length)
     ]
+
+    def padded_length(row: list[int]) -> int:
+        # Each length compiles once, so there are few.
+        return min(16 * -(-(len(row) - 1) // 16), max_length)
+
     rng = np.random.default_rng(seed)
-    rows = sorted((rows[i] for i in rng.permutation(len(rows))), key=lambda row: -(-(len(row) - 1) // 16))
+    rows = sorted((rows[i] for i in rng.permutation(len(rows))), key=padded_length)
     batches = []
     for start in rng.permutation(range(0, len(rows), size)):
         group = rows[start : start + size]
-        # Each length compiles once, so there are few.
-        length = min(16 * -(-(max(map(len, group)) - 1) // 16), max_length)
+        length = max(map(padded_length, group))
         tokens, weights = np.zeros((size, length + 1), np.int32), np.zeros((size, length), np.float32)
         for i, row in enumerate(group):
             tokens[i, : len(row)], weights[i, : len(row) - 1] = row, 1
