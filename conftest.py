@@ -22,6 +22,10 @@ else:
 jax.config.update("jax_num_cpu_devices", 4)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, default=10, help="how many random losses to compare with jax.grad")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(accumax=accumax, jax=jax, jnp=jnp, optax=optax)

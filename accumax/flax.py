@@ -1,7 +1,7 @@
 """Flax support. Importing this module also lets `flax.serialization` store a `Packed` and a `HardPool`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Self, cast
 
 import jax
@@ -12,7 +12,9 @@ from accumax._base.trees import Argument, PyTree, TreeDef
 from accumax._containers.gradients import OVERWRITE_WITH_GRADIENT
 from accumax._containers.packed import Packed
 from accumax._gradients.batch_grad import batch_grad
-from accumax._gradients.grad_fn import BatchGrad
+from accumax._gradients.call import Call
+from accumax._gradients.destination import BatchMean
+from accumax._gradients.grad_fn import BatchGrad, GradientFunction, gradient
 from accumax._gradients.info import GradFn, GradInfo
 from accumax._selection.pool import HardPool
 from accumax._step.apply_gradients import apply_gradients
@@ -91,41 +93,43 @@ def module_grad(
     if "has_state" in batch_grad_options:
         raise TypeError("module_grad takes no has_state=: the state is the module's own. Leave it out.")
     options = batch_grad(loss_fn, has_state=True, **batch_grad_options)
-    return _ModuleGrad(cast(BatchGrad, options), wrt)
+    return _ModuleGrad(cast(BatchGrad, options).options, wrt)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _ModuleGrad:
-    options: BatchGrad  # Its loss still takes the module.
+class _ModuleGrad(GradientFunction):
+    """The loss of its options still takes the module."""
+
     wrt: "nnx.filterlib.Filter"
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "__name__", "grad_fn")
-
-    def with_options(self, options: BatchGrad) -> GradFn:
-        return _ModuleGrad(options, self.wrt)
-
-    def __call__(
-        self, module: "nnx.Module", batch: PyTree, *args: Argument, **keywords: Argument
-    ) -> tuple[PyTree, GradInfo]:
+    def as_call(
+        self, params: PyTree, batch: PyTree, args: Sequence[Argument], keywords: Mapping[str, Argument]
+    ) -> Call:
         from flax import nnx  # It lags behind new releases of JAX, and the rest of this module must not wait for it.
 
         if "state" in keywords:
             raise TypeError("The function of module_grad takes no state=: the state is the module's own. Leave it out.")
         # Frozen parameters do not change, so they need not be carried from microbatch to microbatch.
-        graph, params, frozen, state = nnx.split(module, nnx.Param if self.wrt is None else self.wrt, nnx.Param, ...)
-        loss, paths = self.options.loss, set(nnx.to_flat_state(state).paths)
+        graph, params, frozen, state = nnx.split(params, nnx.Param if self.wrt is None else self.wrt, nnx.Param, ...)
+        paths = set(nnx.to_flat_state(state).paths)
 
         def pure_loss(
             params: PyTree, batch: PyTree, frozen: PyTree, *args: Argument, state: PyTree, **key: PyTree
         ) -> PyTree:
             copy = nnx.merge(graph, params, frozen, state, copy=True)
-            result = loss.fn(copy, batch, *args, **key)
+            result = self.options.loss_fn(copy, batch, *args, **key)
             new_state = nnx.filter_state(nnx.state(copy), lambda path, _: path in paths)
             return *(result if isinstance(result, tuple) else [result]), new_state
 
-        pure = dataclasses.replace(self.options, loss=dataclasses.replace(loss, fn=pure_loss))
-        grads, info = pure(params, batch, frozen, *args, state=state, **keywords)
+        options = dataclasses.replace(self.options, loss_fn=pure_loss)
+        return Call.of(options, params, batch, (frozen, *args), {**keywords, "state": state})
+
+    def __call__(
+        self, module: "nnx.Module", batch: PyTree, *args: Argument, **keywords: Argument
+    ) -> tuple[PyTree, GradInfo]:
+        from flax import nnx
+
+        grads, info = gradient(self.as_call(module, batch, args, keywords), BatchMean())
         nnx.update(module, info.state)
         return grads, dataclasses.replace(info, state=None)
 

@@ -149,11 +149,12 @@ def test_attributes():
     [
         ("_base", set()),
         ("_containers", set()),
-        ("_accumulation", {"_containers"}),
-        ("_optimizers", {"_containers"}),
+        ("_jaxprs", {"_containers"}),
+        ("_accumulation", {"_containers", "_jaxprs"}),
+        ("_optimizers", {"_containers", "_jaxprs"}),
         ("_selection", {"_containers"}),
-        ("_gradients", {"_containers", "_selection"}),
-        ("_step", {"_containers", "_selection", "_gradients", "_accumulation", "_optimizers"}),
+        ("_gradients", {"_containers", "_jaxprs", "_selection"}),
+        ("_step", {"_containers", "_jaxprs", "_selection", "_gradients", "_accumulation", "_optimizers"}),
     ],
 )
 def test_stages_do_not_import_each_other(folder, allowed):

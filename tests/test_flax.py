@@ -106,9 +106,9 @@ def test_plain_dicts_are_settings_for_an_nnx_model():
     assert_close((model.kernel[...], model.bias[...]), (kernel, -jnp.ones(2)), rtol=1e-4)
 
 
-def test_importing_accumax_imports_neither_flax_nor_more_of_jax_extend():
+def test_importing_accumax_does_not_import_flax():
     code = (
         "import sys, optax; before = set(sys.modules); import accumax; "
-        "print([name for name in set(sys.modules) - before if name.startswith(('flax', 'jax.extend'))])"
+        "print([name for name in set(sys.modules) - before if name.startswith('flax')])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=120) == "[]\n"

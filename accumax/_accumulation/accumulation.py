@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from accumax._accumulation.accumulators import Accumulator, DenseSum, warn_of_missing_gradients
-from accumax._accumulation.gate import Gate, Trained, Updates, Windowed, gated, run_inner
+from accumax._accumulation.gate import Gate, Updates, gated
 from accumax._accumulation.state import AccumulateState, has_open_window, kept_metrics
 from accumax._accumulation.storage import Storage
 from accumax._accumulation.tally import (
@@ -23,17 +23,19 @@ from accumax._accumulation.tally import (
     total_reductions,
     weigh_batch,
 )
+from accumax._accumulation.uses import Extras, Updating, Use, Windowed
 from accumax._accumulation.window_length import EveryK, window_is_full
 from accumax._base.abstract import match_type
-from accumax._base.average import average, zero_if
+from accumax._base.average import average
 from accumax._base.checks import warn_of_near_misses
 from accumax._base.dtypes import is_narrow, scalar_dtype
 from accumax._base.metrics import Reduction
 from accumax._base.nesting import as_wrapper_needs, refuse_outermost_inside, states_with
-from accumax._base.run_if import run_if
 from accumax._base.trees import Argument, Path, PyTree, flatten_named, is_absent
+from accumax._base.xla import zero_if
 from accumax._containers.gradients import Gradients, refuse_overwritten
 from accumax._containers.row_sparse import map_values
+from accumax._jaxprs.run_if import run_if
 
 Accumulators: TypeAlias = dict[Path, Accumulator]
 
@@ -46,6 +48,20 @@ class OpenWindow(NamedTuple):
     trained: Accumulators
     idle: Accumulators  # Of the leaves that have no gradient on this call.
     tally: AnyTally
+    grads: Gradients
+    extra: Mapping[str, Argument]  # The keywords of this call.
+
+    @property
+    def flush(self) -> Array:
+        return jnp.asarray(self.extra.get("flush", False), bool)
+
+
+class Closed(NamedTuple):
+    """What comes out of the gate."""
+
+    updates: Updates
+    sums: Accumulators
+    total: AnyTally  # The tally of all devices. It means nothing unless the window closed.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -96,14 +112,12 @@ class Accumulation(Windowed):
     ) -> tuple[PyTree, optax.OptState]:
         grads = Gradients(updates, params)
         extra |= {"weight": weight, "flush": flush, "rescale_grad": rescale_grad}
-        results, (_, state) = self.call(grads, Trained(None, state), extra, ())
+        results, (state,) = self.call(grads, Updating(state), Extras(extra))
         return as_wrapper_needs(grads.tree(results), updates), state
 
-    def call(
-        self, grads: Gradients, trained: Trained, extra: Mapping[str, Argument], offered: Collection[str]
-    ) -> tuple[Updates, Trained]:
+    def call(self, grads: Gradients, use: Use, extras: Extras) -> tuple[Updates, Use]:
         self.storage.replicas.check_own_gradients(grads)
-        return self.close(self.add(grads, trained.state, extra), grads, trained, extra)
+        return self.close(self.add(grads, use.state, extras.given), use)
 
     def open_sums(self, state: AccumulateState, extra: Mapping[str, Argument]) -> dict[Path, Array]:
         """Return the dense sums that a backward pass may add into. It cannot take a batch back, nor weigh it anew."""
@@ -156,67 +170,80 @@ class Accumulation(Windowed):
                     trained[leaf.path] = old.holding(leaf.grad)
                 else:
                     trained[leaf.path] = old.add(leaf, batch.scale)
-        return OpenWindow(trained, idle, replicas.on_first(tally, state.tally) if shared_weight else tally)
+        return OpenWindow(
+            trained, idle, replicas.on_first(tally, state.tally) if shared_weight else tally, grads, extra
+        )
 
-    def close(
-        self, window: OpenWindow, grads: Gradients, trained: Trained, extra: Mapping[str, Argument]
-    ) -> tuple[Updates, Trained]:
+    def close(self, window: OpenWindow, use: Use) -> tuple[Updates, Use]:
         """Run the inner optimizer if the window is full or flushed, and return the next state."""
-        state, replicas = trained.state, self.storage.replicas
-        flush = jnp.asarray(extra.get("flush", False), bool)
-        mini_step = optax.safe_increment(state.mini_step)
-        closes = flush | window_is_full("every_k", self.every_k, mini_step, state.gradient_step)
+        state: AccumulateState = use.state
+        closes, inner = self._closes(window, state), use._replace(state=state.inner_state)
+        if self.storage.replicas.axes:
+            closed, inner = self._close_on_all_devices(window, closes, inner, state.last_tally)
+        else:
+            closed, inner = self._close_alone(window, closes, inner)
+        return closed.updates, inner._replace(state=self._next_state(state, window, closes, closed, inner.state))
+
+    def _closes(self, window: OpenWindow, state: AccumulateState) -> Array:
+        calls = optax.safe_increment(state.mini_step)
+        closes = window.flush | window_is_full("every_k", self.every_k, calls, state.gradient_step)
         for accumulator in window.trained.values():
             closes |= accumulator.overflows()
+        return closes
 
-        def has_work(total: AnyTally) -> Array:
-            # A flush must reach a nested window even when this one has nothing to add to it.
-            return (total.weight_sum > 0) | (flush & has_open_window(state.inner_state))
+    def _close_alone(self, window: OpenWindow, closes: Array, inner: Use) -> tuple[Closed, Use]:
+        def run(means: Accumulators, inner: Use) -> tuple[Updates, Use, Accumulators]:
+            updates, inner = self._run_inner(window, _gradients(means), window.tally, inner)
+            return updates, inner, {path: x.closed() for path, x in means.items()}
 
-        def divisor(total: AnyTally) -> Array:
-            return jnp.where(closes & (self.reduction == "mean"), total.weight_sum, 1)
+        means = {path: x.divided(self._divisor(window.tally, closes)) for path, x in window.trained.items()}
+        updates, inner, sums = gated(
+            closes & _has_work(window, window.tally, inner.state), run, means, inner, self.gate
+        )
+        return Closed(updates, sums, window.tally), inner
 
-        def run(means: Updates, inner: Trained, total: AnyTally) -> tuple[Updates, Trained]:
-            keywords = self._inner_keywords(extra, total, inner.state)
-            return run_inner(self.inner, grads, means, inner, keywords, (*_KEYWORDS, "metrics"))
+    def _close_on_all_devices(
+        self, window: OpenWindow, closes: Array, inner: Use, like: AnyTally
+    ) -> tuple[Closed, Use]:
+        """The total weight comes out of the same all-reduce as the sums, so it can only open a second gate."""
 
-        def run_alone(means: Accumulators, inner: Trained) -> tuple[Updates, Trained, Accumulators]:
-            return *run(_gradients(means), inner, window.tally), {path: x.closed() for path, x in means.items()}
+        def pool(sums: Accumulators, carry: tuple[Use, AnyTally]) -> tuple[Updates, tuple[Use, AnyTally], Accumulators]:
+            pooled, total = self.storage.replicas.pool(_gradients(sums), window.tally, total_reductions(window.tally))
 
-        def run_pooled(sums: Accumulators, carry: tuple[Trained, AnyTally]) -> tuple[Updates, PyTree, Accumulators]:
-            # The total weight comes out of the same all-reduce as the sums, so it can only open a second gate.
-            pooled, total = replicas.pool(_gradients(sums), window.tally, total_reductions(window.tally))
+            def run(pooled: Updates, inner: Use) -> tuple[Updates, Use, Updates]:
+                means = map_values(lambda x: average(x, self._divisor(total, closes)), pooled)
+                return *self._run_inner(window, means, total, inner), pooled
 
-            def run_on_means(pooled: Updates, inner: Trained) -> tuple[Updates, Trained, Updates]:
-                return *run(map_values(lambda x: average(x, divisor(total)), pooled), inner, total), pooled
-
-            updates, inner, pooled = gated(has_work(total), run_on_means, pooled, carry[0], self.gate)
+            updates, inner, pooled = gated(_has_work(window, total, carry[0].state), run, pooled, carry[0], self.gate)
             closed = {path: x.closed(pooled[path]) for path, x in sums.items()}
-            return updates, (inner, jax.tree.map(match_type, total, carry[1])), closed
+            return updates, (inner, jax.tree.map(match_type, total, like)), closed
 
-        inner, total = Trained(trained.params, state.inner_state), window.tally
-        if replicas.axes:
-            updates, (inner, total), sums = gated(closes, run_pooled, window.trained, (inner, state.last_tally), "loop")
-        else:
-            means = {path: x.divided(divisor(total)) for path, x in window.trained.items()}
-            updates, inner, sums = gated(closes & has_work(total), run_alone, means, inner, self.gate)
+        updates, (inner, total), sums = gated(closes, pool, window.trained, (inner, like), "loop")
+        return Closed(updates, sums, total), inner
 
-        ran = closes & has_work(total)
+    def _divisor(self, total: AnyTally, closes: Array) -> Array:
+        return jnp.where(closes & (self.reduction == "mean"), total.weight_sum, 1)
+
+    def _run_inner(self, window: OpenWindow, means: Updates, total: AnyTally, inner: Use) -> tuple[Updates, Use]:
+        keywords = self._inner_keywords(window.extra, total, inner.state)
+        return inner.run_inner(self.inner, window.grads, means, Extras(keywords, (*_KEYWORDS, "metrics")))
+
+    def _next_state(
+        self, state: AccumulateState, window: OpenWindow, closes: Array, closed: Closed, inner_state: optax.OptState
+    ) -> AccumulateState:
+        ran = closes & _has_work(window, closed.total, state.inner_state)
         idle = {path: run_if(closes, lambda x: x.closed(), x, select=True) for path, x in window.idle.items()}
-        grad_sum, rows = self.storage.store(state, grads, sums | idle, closes)
-        last = jax.tree.map(lambda new, old: jnp.where(closes, new, old), total, state.last_tally)
-        return updates, Trained(
-            inner.params,
-            AccumulateState(
-                mini_step=jnp.where(closes, 0, mini_step),
-                gradient_step=jnp.where(ran, optax.safe_increment(state.gradient_step), state.gradient_step),
-                updated=ran,
-                grad_sum=grad_sum,
-                rows=rows,
-                tally=jax.tree.map(match_type, cleared(window.tally, closes), state.tally),
-                last_tally=jax.tree.map(match_type, last, state.last_tally),
-                inner_state=inner.state,
-            ),
+        grad_sum, rows = self.storage.store(state, window.grads, closed.sums | idle, closes)
+        last = jax.tree.map(lambda new, old: jnp.where(closes, new, old), closed.total, state.last_tally)
+        return AccumulateState(
+            mini_step=jnp.where(closes, 0, optax.safe_increment(state.mini_step)),
+            gradient_step=jnp.where(ran, optax.safe_increment(state.gradient_step), state.gradient_step),
+            updated=ran,
+            grad_sum=grad_sum,
+            rows=rows,
+            tally=jax.tree.map(match_type, cleared(window.tally, closes), state.tally),
+            last_tally=jax.tree.map(match_type, last, state.last_tally),
+            inner_state=inner_state,
         )
 
     def _inner_keywords(
@@ -233,6 +260,11 @@ class Accumulation(Windowed):
         if self.metrics:
             keywords["metrics"] = {**extra["metrics"], **read_metrics(total)}
         return keywords
+
+
+def _has_work(window: OpenWindow, total: AnyTally, inner_state: optax.OptState) -> Array:
+    """A flush must reach a nested window even when this one has nothing to add to it."""
+    return (total.weight_sum > 0) | (window.flush & has_open_window(inner_state))
 
 
 def _gradients(accumulators: Accumulators) -> Updates:

@@ -10,13 +10,15 @@ from jax.typing import DTypeLike
 
 from accumax._accumulation.replicas import Replicas
 from accumax._base.abstract import match_type
-from accumax._base.average import average, weighted, zero_if
+from accumax._base.average import average, weighted
 from accumax._base.checks import warn
 from accumax._base.dtypes import dtype_of, wide, widen
 from accumax._base.sharding import typed_spec, with_spec
 from accumax._base.trees import Path, PyTree, describe_all
+from accumax._base.xla import zero_if
 from accumax._containers.gradients import Gradient, Gradients, Leaf
-from accumax._containers.row_sparse import RowSparse, is_sparse
+from accumax._containers.row_sparse import is_sparse
+from accumax._containers.sums import weighted_rows
 
 
 class Accumulator(Protocol):
@@ -89,11 +91,6 @@ class DenseSum:
 
     def stored(self, closes: Array) -> Array:
         return jax.tree.map(lambda x: zero_if(self.is_stale, x), self.total)
-
-
-def weighted_rows(grad: RowSparse, scale: Array) -> RowSparse:
-    """Scale the rows. A batch that weighs nothing touches none."""
-    return RowSparse(jnp.where(scale != 0, grad.ids, -1), weighted(grad.values, scale), grad.num_rows)
 
 
 def warn_of_narrow_sum(dtype: DTypeLike | None, every_k: float | None, weighted: bool) -> None:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from accumax._base.checks import check_count, static_count
 from accumax._base.trees import Path, PyTree, describe, describe_all, flatten_named
 from accumax._containers.per_tensor import Mask, find_tables
-from accumax._containers.row_sparse import RowSparse, is_sparse, load_extensions
+from accumax._containers.row_sparse import RowSparse, is_sparse
 
 MaxRows: TypeAlias = ArrayLike | Mapping[str, int]
 
@@ -36,8 +36,6 @@ class Capacity:
             )
         elif self.max_rows is not None:
             check_count("max_rows", self.max_rows)
-        if self.has_tables:
-            load_extensions()
 
     def _check_grads_like(self) -> None:
         if self.sparse is not None or self.max_rows is not None:

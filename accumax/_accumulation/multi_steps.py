@@ -1,7 +1,6 @@
 """`MultiSteps`: Optax's class and state, behind the gate."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
 from typing import Self
 
 import jax
@@ -11,16 +10,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from accumax._accumulation.accumulators import warn_of_missing_gradients, warn_of_narrow_sum
-from accumax._accumulation.gate import Trained, Updates, Windowed, gated, run_inner
+from accumax._accumulation.gate import Updates, gated
 from accumax._accumulation.state import has_updated
+from accumax._accumulation.uses import Extras, Updating, Use, Windowed
 from accumax._accumulation.window_length import EveryK, check_every_k, fixed_length, window_is_full
 from accumax._base.abstract import match_type
-from accumax._base.average import add_weighted, zero_if
-from accumax._base.checks import checked_transform
+from accumax._base.average import add_weighted
+from accumax._base.checks import check_scalar, checked_transform
 from accumax._base.dtypes import check_storage_dtype, dtype_of, is_inexact, storage_dtype, wide
 from accumax._base.nesting import refuse_outermost_inside
 from accumax._base.sharding import initializer
 from accumax._base.trees import Argument, PyTree, is_absent
+from accumax._base.xla import zero_if
 from accumax._containers.gradients import Gradients, Leaf, refuse_overwritten
 
 
@@ -29,7 +30,8 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
     """`optax.MultiSteps`, but `opt` runs once a window instead of on every call.
 
     The arguments, methods, update dtypes and state (`optax.MultiStepsState`, a running mean) are Optax's, so a
-    checkpoint moves both ways. For weights, a flush, sparse rows or several devices, use `accumulate`.
+    checkpoint moves both ways. `update(..., flush=True)` closes the window early, which Optax's cannot. For weights,
+    sparse rows or several devices, use `accumulate`.
 
     Args:
         opt: The transformation to run.
@@ -111,18 +113,18 @@ class _RunningMean(Windowed):
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Argument
     ) -> tuple[PyTree, optax.OptState]:
         grads = Gradients(updates, params)
-        results, (_, state) = self.call(grads, Trained(None, state), extra, ())
+        results, (state,) = self.call(grads, Updating(state), Extras(extra))
         return grads.tree(results), state
 
-    def call(
-        self, grads: Gradients, trained: Trained, extra: Mapping[str, Argument], offered: Collection[str]
-    ) -> tuple[Updates, Trained]:
-        state: PyTree = trained.state
+    def call(self, grads: Gradients, use: Use, extras: Extras) -> tuple[Updates, Use]:
+        state: PyTree = use.state
         grads.refuse_rows("MultiSteps", "Use accumulate.")
         given = {leaf.path: leaf.grad for leaf in grads}
         skips, skip_state = self._decide_skip(grads.tree(given), state.gradient_step, grads.params)
         batches = optax.safe_increment(state.mini_step)
         closes = ~skips & window_is_full("every_k_schedule", self.every_k, batches, state.gradient_step)
+        check_scalar("flush", flush := extras.given.get("flush", False))
+        closes |= jnp.asarray(flush, bool) & (~skips | (state.mini_step > 0))
         stored = grads.align(state.acc_grads, "the state")
         summed = [path for path, grad in given.items() if is_absent(grad) and not is_absent(stored[path])]
         warn_of_missing_gradients(grads, summed, fixed_length(self.every_k))
@@ -137,19 +139,19 @@ class _RunningMean(Windowed):
             share = jnp.where(skips, 0, 1 / batches.astype(common))
             return add_weighted(jnp.asarray(old), jnp.asarray(leaf.grad, common) - old.astype(common), share)
 
-        def run(means: Updates, inner: Trained) -> tuple[Updates, Trained, Updates]:
+        def run(means: Updates, inner: Use) -> tuple[Updates, Use, Updates]:
             # Optax gives `opt` the dtypes of the gradients.
             dtypes = {path: dtype_of(given[path]) for path in means if is_inexact(given[path])}
             window = means | {path: jnp.asarray(means[path], dtype) for path, dtype in dtypes.items()}
-            return *run_inner(self.opt, grads, window, inner, extra, offered), means
+            updates, inner = inner.run_inner(self.opt, grads, window, extras)
+            return updates, inner, means
 
-        inner = Trained(trained.params, state.inner_opt_state)
+        inner = use._replace(state=state.inner_opt_state)
         updates, inner, means = gated(closes, run, grads.map(add, state.acc_grads), inner, "auto")
         means = {path: jax.tree.map(lambda x: zero_if(closes, x), x) for path, x in (stored | means).items()}
-        return updates, Trained(
-            inner.params,
-            optax.MultiStepsState(
-                mini_step=jnp.where(skips, state.mini_step, jnp.where(closes, 0, batches)),
+        return updates, inner._replace(
+            state=optax.MultiStepsState(
+                mini_step=jnp.where(closes, 0, jnp.where(skips, state.mini_step, batches)),
                 gradient_step=jnp.where(closes, optax.safe_increment(state.gradient_step), state.gradient_step),
                 inner_opt_state=inner.state,
                 acc_grads=jax.tree.map(match_type, grads.tree(means), state.acc_grads),

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from accumax._accumulation.accumulators import weighted_rows
 from accumax._accumulation.replicas import Replicas
 from accumax._base.average import average
 from accumax._base.checks import check_state_fits
@@ -16,6 +15,7 @@ from accumax._base.rows import put_rows
 from accumax._base.trees import Path, describe
 from accumax._containers.gradients import Gradient, Leaf
 from accumax._containers.row_sparse import RowSparse, distinct_rows, is_sparse, map_values, merged_sum
+from accumax._containers.sums import weighted_rows
 
 
 class RowBufferState(NamedTuple):

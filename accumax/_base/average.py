@@ -1,11 +1,12 @@
 """The weighted average, in two halves: add terms to a sum, then divide by their total weight."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._base.dtypes import dtype_of, wide, widen
 from accumax._base.rows import along_rows
+from accumax._base.xla import zero_if
 
 
 def weighted(x: ArrayLike, weight: ArrayLike) -> Array:
@@ -27,8 +28,7 @@ def average(total: Array, weight: ArrayLike) -> Array:
     return total / jnp.where(weight == 0, 1, weight).astype(total.dtype)
 
 
-def zero_if(flag: ArrayLike, x: Array) -> Array:
-    """Return `jnp.where(flag, 0, x)`."""
-    # XLA would share a constant zero with those that the backward pass of a scan starts from. It then stores it, at
-    # four bytes a parameter. A zero that is computed from the flag stays inside the kernel that uses it.
-    return jnp.where(flag, jnp.logical_not(flag).astype(x.dtype), x)
+def power_of_two_near(weight: Array) -> Array:
+    """Return a unit for weights, in which they neither overflow nor round. It has no derivative."""
+    weight = lax.stop_gradient(weight)
+    return jnp.ldexp(jnp.ones_like(weight), jnp.frexp(weight)[1])

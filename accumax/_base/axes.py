@@ -53,6 +53,8 @@ def vary(x: PyTree, axes: Collection[Hashable]) -> Array:
 
 
 def gather_all(x: Array, axes: Axes) -> Array:
-    """Concatenate every device's `x`; all devices get the same result."""
+    """Concatenate every device's `x`; all devices get the same result. With no axes, that is `x`."""
+    if not axes:
+        return x
     in_shard_map = set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
     return lax.all_gather(vary(x, axes), axes, tiled=True, to="invarying" if in_shard_map else "varying")

@@ -43,6 +43,12 @@ def along_rows(leading: Array, x: Array) -> Array:
     return leading.reshape(leading.shape + (1,) * (x.ndim - leading.ndim)) if leading.ndim else leading
 
 
+def alike_along_rows(tree: PyTree) -> PyTree:
+    """Shard the leading axis of all leaves as that of the first, which `jax.vmap` needs under explicit axes."""
+    first = jax.tree.leaves(tree)[0]
+    return jax.tree.map(lambda x: with_spec(x, typed_spec(first)[:1] + typed_spec(x)[1:], first), tree)
+
+
 def where_rows(keep: Array, x: Array, other: ArrayLike | None = None) -> Array:
     """Return `x` where `keep`, which covers its leading axes, and `other` (by default zeros) elsewhere."""
     return jnp.where(along_rows(keep, x), x, jnp.zeros_like(x) if other is None else other)

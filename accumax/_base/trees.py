@@ -1,7 +1,7 @@
 """Flattening trees with readable paths."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -58,6 +58,12 @@ def flatten_named(tree: PyTree, *leaf_types: type) -> tuple[dict[Path, PyTree], 
     if len(leaves) < len(pairs):
         raise ValueError(f"Some keys of {treedef} print alike, so their leaves cannot be told apart. Rename them.")
     return leaves, treedef
+
+
+def with_leaves(tree: PyTree, leaves: Mapping[Path, PyTree]) -> PyTree:
+    """Return a tree with other values at some paths."""
+    old, treedef = flatten_named(tree)
+    return treedef.unflatten((old | dict(leaves)).values())
 
 
 def describe(path: Path, root: str = "params") -> str:

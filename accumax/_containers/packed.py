@@ -12,7 +12,8 @@ from accumax._base.checks import optional_count
 from accumax._base.rows import whole_rows
 from accumax._base.sharding import on_mesh_of
 from accumax._base.static import arrays_of
-from accumax._base.trees import PyTree, find_nodes, flatten_named
+from accumax._base.trees import PyTree, find_nodes, flatten_named, with_leaves
+from accumax._base.xla import behind_barrier
 from accumax._containers.layout import BLOCK, Layout, Tensor, plan_layout
 from accumax._containers.row_sparse import is_sparse
 
@@ -39,10 +40,7 @@ class Packed:
         tree = self._layout.treedef.unflatten(
             [leaves[i] if i in leaves else jnp.zeros(t.shape, t.dtype) for i, t in enumerate(tensors)]
         )
-        if not self._layout.static:
-            return tree
-        found, treedef = flatten_named(tree)
-        return treedef.unflatten((found | dict(self._layout.static)).values())
+        return with_leaves(tree, dict(self._layout.static)) if self._layout.static else tree
 
     def __contains__(self, key: object) -> bool:
         # Flax's TrainState asks whether a name is `in` the parameters.
@@ -118,5 +116,5 @@ def _split(flat: Array, tensors: Sequence[Tensor]) -> list[Array]:
     groups = [tensors[i : i + step] for i in range(0, len(tensors), step)]
     parts = lax.split(flat, [BLOCK * sum(t.blocks for t in group) for group in groups])
     if step > 1:
-        parts = lax.optimization_barrier(parts)
+        parts = behind_barrier(parts)
     return [x for part, group in zip(parts, groups, strict=True) for x in _split(part, group)]

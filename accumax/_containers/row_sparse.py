@@ -1,6 +1,5 @@
 """`RowSparse`: a few rows of a table."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn, Self, TypeGuard
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
@@ -22,28 +22,25 @@ from accumax._containers.grouping import group_by_sorting, group_quickly
 _MAX_ID = np.iinfo(np.int32).max
 
 
-def load_extensions() -> None:
-    """Import what rows need of `jax.extend`. If that happened while a step is traced, JAX would trace it twice."""
-    _id_dtype()
+def _refuse(*_: object) -> NoReturn:
+    raise TypeError("The ids of a RowSparse are not a random key.")
 
 
-@functools.cache
-def _id_dtype() -> Hashable:
-    """Return a key type to keep ids in. JAX refuses arithmetic on keys, and its error quotes the tag."""
-    from jax.extend.random import define_prng_impl
-
-    def refuse(*_: object) -> NoReturn:
-        raise TypeError("The ids of a RowSparse are not a random key.")
-
-    tag = "RowSparse ids: wrap this transform in accumax.sparse_rows"
-    return define_prng_impl(
-        key_shape=(1,), seed=refuse, split=refuse, random_bits=refuse, fold_in=refuse, name="row_ids", tag=tag
-    )
+# Ids are kept in a key type, because JAX refuses arithmetic on keys. Its error quotes the tag.
+_ID_DTYPE = define_prng_impl(
+    key_shape=(1,),
+    seed=_refuse,
+    split=_refuse,
+    random_bits=_refuse,
+    fold_in=_refuse,
+    name="row_ids",
+    tag="RowSparse ids: wrap this transform in accumax.sparse_rows",
+)
 
 
 def _seal(ids: Array) -> Array:
     # Stored as id + 1, so that `zeros_like` of a RowSparse is all padding and touches no row.
-    return jax.random.wrap_key_data((ids.astype(jnp.uint32) + 1)[..., None], impl=_id_dtype())
+    return jax.random.wrap_key_data((ids.astype(jnp.uint32) + 1)[..., None], impl=_ID_DTYPE)
 
 
 def _int32_ids(ids: PyTree) -> Array:

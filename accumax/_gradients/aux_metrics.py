@@ -54,6 +54,10 @@ class AuxLayout(NamedTuple):
         """Whether a metric would change if an example occurred twice."""
         return bool({"mean", "sum"} & set(self.reductions.values()))
 
+    @property
+    def has_means(self) -> bool:
+        return "mean" in self.reductions.values()
+
     def split(self, aux: PyTree, size: int) -> tuple[dict[Path, PyTree], dict[Path, Array]]:
         """Return the per-example leaves and the metrics."""
         leaves = flatten_named(aux)[0]

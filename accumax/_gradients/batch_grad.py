@@ -6,11 +6,10 @@ from accumax._base.axes import AxisName, as_axes
 from accumax._base.checks import check_function, optional_count
 from accumax._base.trees import PyTree
 from accumax._containers.per_tensor import Mask
-from accumax._containers.row_sparse import load_extensions
 from accumax._gradients.aux_metrics import named_reductions
+from accumax._gradients.call import MeanOver, Options
 from accumax._gradients.grad_fn import BatchGrad
 from accumax._gradients.info import GradFn, GradInfo
-from accumax._gradients.loss import Loss, MeanOver
 from accumax._selection.selectors import Selector, check_selector
 
 __all__ = ["GradInfo", "batch_grad"]  # Pickles name `GradInfo` by this module.
@@ -101,8 +100,18 @@ def batch_grad(
             f"{microbatch_size or scoring_size} would hide the other examples from each one. Leave it out, and put "
             "accumax.chunked around the encoder."
         )
-    if sparse is not None:
-        load_extensions()
-    loss = Loss(loss_fn, has_aux, has_state, mean_over)
-    reductions = named_reductions(aux_reduction)
-    return BatchGrad(loss, microbatch_size, select, scoring_size, sparse, as_axes(axis_name), reductions, coupled)
+    return BatchGrad(
+        Options(
+            loss_fn=loss_fn,
+            microbatch_size=microbatch_size,
+            select=select,
+            scoring_size=scoring_size,
+            sparse=sparse,
+            has_aux=has_aux,
+            has_state=has_state,
+            axes=as_axes(axis_name),
+            mean_over=mean_over,
+            aux_reduction=named_reductions(aux_reduction),
+            coupled=coupled,
+        )
+    )

@@ -1,21 +1,32 @@
 """`chunked`: an encoder in rematerialised microbatches."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from accumax._base.abstract import trace
 from accumax._base.axes import AxisName, as_axes, vary
-from accumax._base.checks import check_function, is_traced, static_count
+from accumax._base.checks import check_function, is_traced, static_count, warn
 from accumax._base.dtypes import is_inexact, is_narrow, widen
 from accumax._base.rows import batch_size
 from accumax._base.trees import Argument, PyTree
-from accumax._containers.row_sparse import sum_over_devices
 from accumax._gradients.devices import device_keys, on_each_device
-from accumax._gradients.microbatches import Microbatch, Microbatches, Outputs, check_per_example, check_repeatable
-from accumax._gradients.model_state import check_counters, next_state, own_state, shared_state, state_changes
+from accumax._gradients.microbatches import (
+    Microbatch,
+    Microbatches,
+    Outputs,
+    check_per_example,
+    check_repeatable,
+    key_argument,
+)
+from accumax._gradients.model_state import check_counters, next_state, own_state, shared_state
+from accumax._jaxprs.nested import equations, kind
+from accumax._jaxprs.tracing import trace
+
+as_plain_call = jax.make_user_context(False)
+"""Under `as_plain_call(True)`, `chunked(fn)` is `fn`. Unlike a context variable, it reaches a `jit` that was traced."""
 
 
 def chunked(
@@ -68,15 +79,15 @@ def chunked(
             return outputs, new_state
 
         def arguments(microbatch: Microbatch, state: PyTree) -> tuple[PyTree, dict[str, PyTree], PyTree]:
-            return microbatch.of(batch), microbatch.key_argument(key), state
+            return microbatch.of(batch), key_argument(microbatch.own(key)), state
 
-        if axes and has_state:
-            part, keywords, _ = arguments(microbatches.first, state)
-            check_counters(lambda part: encode(part, keywords, state)[1], part)
         # The microbatches' gradients add up in the dtype that the loop sees, so it must not see half precision.
         # Tracing finds all that could be differentiated: the parameters, the arguments and what `fn` closes over.
         samples = {n: microbatches.first._replace(size=n) for n in microbatches.sizes()}
-        encoders = {n: trace(encode, *arguments(x, state)).closure_converted() for n, x in samples.items()}
+        traced = {n: trace(encode, *arguments(x, state)) for n, x in samples.items()}
+        if axes:
+            check_counters(traced[microbatches.first.size], batch)
+        encoders = {n: x.closure_converted() for n, x in traced.items()}
         widened = {id(x): widen(x) for x in jax.tree.leaves(encoders) if is_traced(x) and is_narrow(x)}
 
         def narrowed(x: Array) -> Array:
@@ -91,14 +102,23 @@ def chunked(
 
         state, (outputs, _) = microbatches.scan(body, state)
         if axes and has_state:
-            changes = sum_over_devices(state_changes(state, old_state, jnp.ones(())), axes)
-            state = shared_state(state, old_state, changes, jnp.asarray(jax.lax.axis_size(axes)), axes)
+            state = shared_state(state, old_state, jnp.ones(()), jnp.asarray(jax.lax.axis_size(axes)), axes)
         return outputs, state
 
     def apply(params: PyTree, batch: PyTree, *args: Argument, key: PyTree = None, state: PyTree = None) -> PyTree:
         if state is not None and not has_state:
             raise ValueError("state= would not reach fn. Give chunked has_state=True, or leave state out.")
-        outputs, state = on_each_device(on_device, axes, batch_size(batch), batch, (params, args, key, state))
+        if as_plain_call.value:
+            plain = functools.partial(fn, params, batch, *args, **key_argument(key))
+            traced = trace(lambda: plain(**({"state": jax.tree.map(lambda x: x, state)} if has_state else {})))
+            if not any(kind(eqn) == "random_bits" for eqn in equations(traced.program)):
+                return plain(**({"state": state} if has_state else {}))
+            warn(
+                "A function inside chunked draws random numbers, which would differ in a plain call, so check_exact "
+                "cannot see whether its examples see each other. Turn dropout off to check that too."
+            )
+        shared = params, args, key, state
+        outputs, state = on_each_device(on_device, axes, batch_size(batch), batch, shared, (True, False))
         return (outputs, state) if has_state else outputs
 
     return apply

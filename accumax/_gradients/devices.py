@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,15 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from accumax._base.abstract import equations
 from accumax._base.axes import Axes, are_unbound, as_axes, describe_axes, device_count, keep_axes
 from accumax._base.sharding import typed_spec, with_spec
 from accumax._base.trees import PyTree
+from accumax._jaxprs.interpreter import Program
+from accumax._jaxprs.nested import equations
+
+Own = TypeVar("Own")
+Shared = TypeVar("Shared")
+Found = TypeVar("Found")
 
 
 def needs_shard_map(axes: Axes) -> bool:
@@ -31,12 +37,13 @@ def needs_shard_map(axes: Axes) -> bool:
 
 
 def on_each_device(
-    fn: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], axes: Axes, size: int, own: PyTree, shared: PyTree
-) -> tuple[PyTree, PyTree]:
-    """Run `own, shared = fn(own, shared)` on each device along `axes`. The mesh's other axes stay as they are.
+    fn: Callable[[Own, Shared], Found], axes: Axes, size: int, own: Own, shared: Shared, stays_on_device: PyTree
+) -> Found:
+    """Return `fn(own, shared)`, run on each device along `axes`. The mesh's other axes stay as they are.
 
-    What is each device's `own` is cut, and joined again, along its leading axis. Where the axes are bound already,
-    or there are none, `fn` is just called.
+    What is each device's `own` is cut along its leading axis. `stays_on_device` is a prefix tree of the result, which
+    says what is joined along that axis; all devices must agree on the rest. Where the axes are bound already, or there
+    are none, `fn` is just called.
     """
     if not needs_shard_map(axes):
         return fn(own, shared)
@@ -57,15 +64,15 @@ def on_each_device(
     leaves, treedef = jax.tree.flatten(shared)
     arrays = {i: arrange(x, ()) for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
 
-    def local(own: PyTree, arrays: dict[int, Array]) -> tuple[PyTree, PyTree]:
+    def local(own: Own, arrays: dict[int, Array]) -> Found:
         return fn(own, treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]))
 
     # With `check_vma`, a scan or a cond that starts from a constant, as `optax.ctc_loss` does, would be refused.
-    specs = P(axes), P()
-    mapped = jax.shard_map(local, in_specs=specs, out_specs=specs, axis_names=set(axes), check_vma=False)
+    out_specs = jax.tree.map(lambda stays: P(axes) if stays else P(), stays_on_device)
+    mapped = jax.shard_map(local, in_specs=(P(axes), P()), out_specs=out_specs, axis_names=set(axes), check_vma=False)
     jitted, own = jax.jit(mapped), jax.tree.map(lambda x: arrange(x, explicit), own)
     try:
-        program = jitted.trace(own, arrays).jaxpr
+        program = Program.of(jitted.trace(own, arrays).jaxpr)
     except (ValueError, NotImplementedError) as error:
         if not re.search(r"[Mm]anual|shard_map", str(error)) or "axis_name" in str(error):
             raise
@@ -90,7 +97,7 @@ def device_keys(key: PyTree, axes: Axes) -> PyTree:
     return jax.tree.map(lambda x: jax.random.fold_in(x, lax.axis_index(axes)), key) if axes else key
 
 
-def own_choices(indices: Array, valid: Array, size: int, axes: Axes) -> tuple[Array, Array]:
-    """Turn a choice over all devices into rows of this device's `size` examples. The others' are not valid here."""
-    rows = indices - lax.axis_index(axes).astype(indices.dtype) * size if axes else indices
-    return rows, valid & (rows >= 0) & (rows < size)
+def pass_keys(key: PyTree, axes: Axes) -> tuple[PyTree, PyTree]:
+    """Return this device's keys for scoring, and for the gradient."""
+    key = device_keys(key, axes)
+    return jax.tree.map(lambda x: jax.random.split(x)[0], key), jax.tree.map(lambda x: jax.random.split(x)[1], key)

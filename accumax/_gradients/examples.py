@@ -12,6 +12,7 @@ from accumax._base.dtypes import widen
 from accumax._base.rows import along_rows, batch_size, join_runs, put_rows, split_runs, take_rows, where_rows
 from accumax._base.sharding import mesh_of
 from accumax._base.trees import PyTree
+from accumax._base.xla import sharded_like
 from accumax._gradients.microbatches import Microbatch, Microbatches
 
 
@@ -38,16 +39,16 @@ class Examples:
     size: int
     weights: Array | None
     coupled: bool = False  # The examples see each other, so the loss gets the batch as it is.
+    has_bad_weight: Array | bool = False  # Negative or not finite, even if that example was not chosen.
     rows: Array | None = None  # Where each example is in `batch`, if they are not all of it in order.
 
     @classmethod
     def of(cls, batch: PyTree, weights: ArrayLike | None, coupled: bool = False) -> "Examples":
-        size = batch_size(batch)
-        if weights is not None:
-            weights = widen(weights)
-            if weights.shape[:1] != (size,):
-                raise ValueError(f"weights has shape {weights.shape} for {size} examples. Pass shape ({size}, ...).")
-        return cls(jax.tree.map(jnp.asarray, batch), size, weights, coupled)
+        batch = jax.tree.map(jnp.asarray, batch)
+        if weights is None:
+            return cls(batch, batch_size(batch), None, coupled)
+        weights = widen(weights)
+        return cls(batch, batch_size(batch), weights, coupled, ~jnp.all(jnp.isfinite(weights) & (weights >= 0)))
 
     @property
     def has_stand_ins(self) -> bool:
@@ -55,9 +56,6 @@ class Examples:
 
     def microbatches(self, size: int | None) -> Microbatches:
         return Microbatches.of(self.batch, self.size, size)
-
-    def has_bad_weight(self) -> Array | bool:
-        return self.weights is not None and ~jnp.all(jnp.isfinite(self.weights) & (self.weights >= 0))
 
     def choose(self, rows: Array, valid: Array) -> "Examples":
         if self.coupled:
@@ -69,7 +67,7 @@ class Examples:
             )
             return dataclasses.replace(self, weights=weights)
         weights = widen(valid) if self.weights is None else where_rows(valid, take_rows(self.weights, rows))
-        return Examples(self.batch, rows.size, weights, rows=rows)
+        return dataclasses.replace(self, size=rows.size, weights=weights, rows=rows)
 
     def cutter(self, runs: int) -> "Cutter":
         source = self.batch if self.rows is None else self.rows
@@ -119,6 +117,4 @@ def _take_chosen(x: Array, rows: Array, microbatch: Microbatch) -> Array:
     chosen = take_rows(x, rows, spread=True)
     if microbatch.runs == 1 or not mesh_of(x).auto_axes or len(x) % microbatch.runs or len(x) < microbatch.size:
         return chosen
-    # Under automatic axes XLA gives every device all the gathered rows, and there is no axis name to spread them by.
-    # Choosing between them and a slice of the batch, by a test that XLA cannot decide, shards them as that slice is.
-    return where_rows(rows >= 0, chosen, microbatch._replace(start=0).of(x))
+    return sharded_like(chosen, microbatch._replace(start=0).of(x), rows >= 0)

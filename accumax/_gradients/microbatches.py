@@ -12,18 +12,16 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from accumax._base.axes import Axes
 from accumax._base.checks import warn
 from accumax._base.dtypes import is_key
 from accumax._base.rows import explicit_row_devices, join_runs, row_devices, split_runs, take_rows, whole_rows
 from accumax._base.trees import PyTree
+from accumax._base.xla import kept_as_loop
 from accumax._containers.gradients import refuse_overwritten
 
 Carry = TypeVar("Carry")
-
-_KEEP_LOOP = {"skip-simplify-while-loops_trip-count-one": True}
 
 
 class Microbatch(NamedTuple):
@@ -46,9 +44,13 @@ class Microbatch(NamedTuple):
 
         return jax.tree.map(cut, batch)
 
-    def key_argument(self, key: PyTree) -> dict[str, PyTree]:
-        """Return `key=` for this microbatch, if there is a key or a tree of them."""
-        return {} if key is None else {"key": jax.tree.map(lambda x: jax.random.fold_in(x, self.number), key)}
+    def own(self, key: PyTree) -> PyTree:
+        """Return this microbatch's own key, or tree of keys."""
+        return jax.tree.map(lambda x: jax.random.fold_in(x, self.number), key)
+
+
+def key_argument(key: PyTree) -> dict[str, PyTree]:
+    return {} if key is None else {"key": key}
 
 
 class Outputs(NamedTuple):
@@ -110,8 +112,7 @@ class Microbatches(NamedTuple):
             runs = jax.tree.map(lambda x: split_runs(jnp.asarray(x), self.runs), per_example)
             return carry, Outputs(runs, jax.tree.map(whole_rows, per_microbatch))
 
-        # XLA would inline a loop of one trip, and then hold its activations beside those of the other size.
-        with set_xla_metadata(**(_KEEP_LOOP if count == 1 else {})):
+        with kept_as_loop(count):
             carry, (per_example, per_microbatch) = lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32))
         return carry, Outputs(
             jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), per_example),

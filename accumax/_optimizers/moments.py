@@ -9,9 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from accumax._base.abstract import match_type
 from accumax._base.dtypes import dtype_of, is_inexact, is_narrow, storage_dtype
+from accumax._base.rounding import add_stochastically, noise_for
 from accumax._base.trees import Path, PyTree
 from accumax._optimizers.quantized import Quantized, dequantize, quantize
-from accumax._optimizers.rounding import add_stochastically, noise_for
 
 Moment: TypeAlias = Array | Quantized
 

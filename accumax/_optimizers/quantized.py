@@ -18,9 +18,9 @@ from jax.typing import DTypeLike
 from accumax._base.abstract import match_type
 from accumax._base.axes import as_axes, device_count, vary, varying_axes
 from accumax._base.dtypes import dtype_of
+from accumax._base.rounding import power_of_two_below
 from accumax._base.sharding import AnyMesh, explicit_sharding, full_on, mesh_of, placement, typed_spec, with_spec
 from accumax._base.trees import PyTree
-from accumax._optimizers.rounding import power_of_two_below
 
 GROUP = 32
 _COARSE = 3

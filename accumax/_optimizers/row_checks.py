@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from accumax._base.abstract import equations, trace
 from accumax._base.dtypes import dtype_of
 from accumax._base.trees import Path, PyTree, describe, describe_all, flatten_named, is_absent
 from accumax._containers.gradients import Gradients
 from accumax._containers.row_sparse import RowSparse, is_sparse
+from accumax._jaxprs.nested import equations
+from accumax._jaxprs.tracing import trace
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow", "max", "min", "select_n", "convert_element_type")
 
@@ -74,8 +76,6 @@ def check_size_is_unread(update_with: Callable[[Mapping[Path, int]], PyTree], ta
     It gets a row for each id, padding included, and not the table. `update_with` runs it on any numbers of rows. Its
     arithmetic and the constants in it must be the same for those of the gradient and those of the table.
     """
-
-    from jax.extend.core import Literal
 
     def arithmetic(sizes: Mapping[Path, int]) -> list[tuple[str, list[bytes]]]:
         return [

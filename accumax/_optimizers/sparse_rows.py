@@ -16,7 +16,7 @@ from accumax._base.rows import put_rows
 from accumax._base.sharding import initializer
 from accumax._base.trees import Argument, Path, PyTree
 from accumax._containers.gradients import Gradients, Leaf
-from accumax._containers.row_sparse import RowSparse, distinct_rows, is_row, is_sparse, load_extensions, merged
+from accumax._containers.row_sparse import RowSparse, distinct_rows, is_row, is_sparse, merged
 from accumax._optimizers.row_checks import check_size_is_unread, row_owners
 from accumax._optimizers.tiles import gather, in_tiles_on_a_cpu
 
@@ -47,7 +47,6 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
         [0.0, 0.0, -3.0, 0.0]
     """
     inner = checked_transform("inner", inner)
-    load_extensions()
 
     @initializer
     def init(params: PyTree) -> optax.OptState:

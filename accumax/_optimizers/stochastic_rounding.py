@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from accumax._base.checks import check_number, checked_transform, require_params
 from accumax._base.dtypes import dtype_of, is_narrow, widen
 from accumax._base.nesting import as_wrapper_needs
+from accumax._base.rounding import add_stochastically, noise_for
 from accumax._base.sharding import initializer
 from accumax._base.trees import Argument, PyTree
 from accumax._containers.gradients import Gradients
-from accumax._optimizers.rounding import add_stochastically, noise_for
 from accumax._optimizers.widening import update_towards, update_widened, widen_narrow
 
 

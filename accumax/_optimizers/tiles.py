@@ -10,12 +10,16 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from accumax._base.abstract import same_type, trace
+from accumax._base.abstract import same_type
 from accumax._base.rows import put_rows, take_rows, where_rows
-from accumax._base.run_if import run_if
 from accumax._base.sharding import mesh_of
 from accumax._base.trees import PyTree
+from accumax._base.xla import behind_barrier
 from accumax._containers.row_sparse import RowSparse, is_row
+from accumax._jaxprs.interpreter import Program, type_of
+from accumax._jaxprs.nested import Call
+from accumax._jaxprs.run_if import run_if
+from accumax._jaxprs.tracing import trace
 
 RowUpdate: TypeAlias = Callable[[Array, Array | None, list[Array]], tuple[Array, list[Array]]]
 """From the gradient, the parameters and the state of some rows, to their update and their new state."""
@@ -37,7 +41,7 @@ def gather(x: PyTree, rows: RowSparse) -> PyTree:
         return None
     found = where_rows(is_row(rows), take_rows(x, rows.ids)[:, None])  # For the middle axis, see `_sum_duplicates`.
     # Without the barrier XLA repeats the gather in later kernels, and copies the table to keep it readable.
-    return lax.optimization_barrier(found)[:, 0]
+    return behind_barrier(found)[:, 0]
 
 
 def in_tiles_on_a_cpu(
@@ -54,7 +58,7 @@ def in_tiles_on_a_cpu(
 
     sample = trace(lambda: inputs(RowSparse(grad.ids[:size], grad.values[:size], grad.num_rows), state)).types
     traced = trace(update, *sample)
-    is_input = ["rows"] * len(traced.program.in_avals)
+    is_input = ["rows"] * len(traced.program.inputs)
     if "mixed" in _flow(traced.program, is_input, size) or not same_type(traced.types[0], sample[0]):
         return at_once
 
@@ -81,23 +85,22 @@ def in_tiles_on_a_cpu(
     )
 
 
-def _flow(program: PyTree, inputs: Sequence[str], size: int) -> list[str]:
+def _flow(program: Program, inputs: Sequence[str], size: int) -> list[str]:
     """Say of each result whether it is "constant", has "rows" that each follow from their own, or is "mixed"."""
-    jaxpr = getattr(program, "jaxpr", program)
-    kinds = {id(var): kind for var, kind in zip(jaxpr.invars, inputs, strict=True)}
-    for eqn in jaxpr.eqns:
+    kinds = {id(var): kind for var, kind in zip(program.inputs, inputs, strict=True)}
+    for eqn in program.eqns:
         given, name = [kinds.get(id(var), "constant") for var in eqn.invars], eqn.primitive.name
-        if name == "jit":
-            results = _flow(eqn.params["jaxpr"], given, size)
+        if call := Call.of(eqn):
+            results = _flow(call.body, given, size)
         elif set(given) <= {"constant"} and not name.startswith("random"):  # Every tile would get the same noise.
             results = ["constant"] * len(eqn.outvars)
         else:
             keeps_rows = (
                 name in _ROW_BY_ROW
-                and all(var.aval.shape[:1] == (size,) for var in eqn.outvars)
+                and all(type_of(var).shape[:1] == (size,) for var in eqn.outvars)
                 and 0 not in eqn.params.get("axes", ())
                 and tuple(eqn.params.get("broadcast_dimensions", (0,)))[:1] == (0,)
             )
             results = ["rows" if keeps_rows and "mixed" not in given else "mixed"] * len(eqn.outvars)
         kinds.update(zip(map(id, eqn.outvars), results, strict=True))
-    return [kinds.get(id(var), "constant") for var in jaxpr.outvars]
+    return [kinds.get(id(var), "constant") for var in program.outputs]

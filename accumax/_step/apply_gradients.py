@@ -1,10 +1,8 @@
 """`apply_gradients`: an optimizer's update and its application, as one."""
 
-from collections.abc import Collection, Mapping
-
 import optax
 
-from accumax._accumulation.gate import Trained, apply
+from accumax._accumulation.uses import Applying, Extras
 from accumax._base.checks import checked_transform
 from accumax._base.sharding import as_model, trainable
 from accumax._base.trees import Argument, PyTree
@@ -45,7 +43,7 @@ def apply_gradients(
     """
     checked_transform("tx", tx)
     refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
-    return apply_to_model(tx, grads, opt_state, params, extra, ())
+    return apply_to_model(tx, grads, opt_state, params, Extras(extra))
 
 
 def apply_to_model(
@@ -53,8 +51,7 @@ def apply_to_model(
     grads: PyTree,
     opt_state: optax.OptState,
     model: PyTree,
-    extra: Mapping[str, Argument],
-    offered: Collection[str],
+    extras: Extras,
 ) -> tuple[PyTree, optax.OptState]:
-    params, opt_state = apply(tx, grads, Trained(trainable(model), opt_state), extra, offered)
+    params, opt_state = Applying(trainable(model), opt_state).run(tx, grads, extras)
     return as_model(params, model), opt_state

@@ -1,31 +1,35 @@
 """`check_exact`: proof that a gradient function gives what the whole batch gives."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from accumax._base.abstract import equations, trace
-from accumax._base.axes import device_count
-from accumax._base.rows import batch_size
+from accumax._base.axes import are_unbound, device_count
+from accumax._base.dtypes import is_inexact
 from accumax._base.trees import Argument, PyTree, describe, flatten_named, is_absent
 from accumax._containers.row_sparse import RowSparse, is_sparse
-from accumax._gradients.grad_fn import BatchGrad, Configurable
+from accumax._gradients.call import Call
+from accumax._gradients.destination import BatchMean
+from accumax._gradients.grad_fn import GradientFunction, gradient
 from accumax._gradients.info import GradFn, GradInfo
-
-_FLOAT32_TOLERANCE = 1e-4
+from accumax._jaxprs.tracing import trace
+from accumax._step.whole_batch import Compared, WholeBatch, on_one_device
 
 
 def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument, **grad_fn_keywords: Argument) -> None:
     """Raise unless `grad_fn` gives the gradient, the loss and the metrics of the whole batch.
 
-    The batch runs once as `grad_fn` is configured, and once whole: in one call of the loss, with dense gradients, and
-    with weights and the selection only as masks on the losses. If the batch is no larger than `microbatch_size`, it
-    is cut in two. The results may differ by 1e-4 of their norm, or by a few roundings where the loss computes in half
-    precision.
+    The batch runs once as `grad_fn` is configured, through the backward pass that `make_step` uses. If it is no larger
+    than `microbatch_size`, it is cut in two. It then runs through plain `jax.grad` of the loss: in one call, with
+    `chunked` as a plain call too, and with weights and the selection only as masks on the losses.
+
+    Each parameter is compared by itself, since Adam rescales each. It may differ by 1e-4 of its norm, by a few
+    roundings of the narrowest dtype that its own cotangent passes through, or, where terms cancel, by the rounding of
+    those terms. With `weights=` or `select=`, the metrics are compared in a second run without them. With `axis_name`
+    and no mesh, as for a step under `pmap`, the batch is that of a single device.
 
     Args:
         grad_fn: What `batch_grad` or `accumax.flax.module_grad` returned.
@@ -35,7 +39,7 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
         **grad_fn_keywords: Keywords for `grad_fn`. Turn dropout off: a microbatch has masks of its own.
 
     Raises:
-        ValueError: With the size of the difference, and its likely causes.
+        ValueError: With the parameter that differs most, the size of the difference, and its likely causes.
 
     Examples:
         >>> check_exact(accumax.batch_grad(lambda w, x: w * x, microbatch_size=2), 1.0, jnp.arange(4.0))
@@ -44,76 +48,98 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
         Traceback (most recent call last):
         ValueError: grad_fn differs from the whole batch: the gradient by 27.8% of its norm, ...
     """
-    if not isinstance(grad_fn, Configurable):
+    if not isinstance(grad_fn, GradientFunction):
         raise TypeError(
             f"grad_fn={grad_fn!r} cannot be run on a whole batch. Pass what batch_grad or module_grad returned, with "
             "no jax.jit or other wrapper around it."
         )
-    configurable = cast(Configurable, grad_fn)
-    options, size = configurable.options, batch_size(batch)
-    if size < 2:
-        raise ValueError(f"batch has {size} examples, which would prove nothing. Pass two or more.")
-    mesh = jax.sharding.get_abstract_mesh()
-    own = size // device_count(mesh, set(options.axes) & set(mesh.axis_names))
-    if options.microbatch_size is not None and options.microbatch_size >= own:
-        options = dataclasses.replace(options, microbatch_size=-(-own // 2))
-    (grads, info), _ = _run(configurable.with_options(options), params, batch, args, grad_fn_keywords)
-
-    whole = dataclasses.replace(options, microbatch_size=None, scoring_size=None, sparse=None, axes=(), coupled=True)
-    if (selection := info.selection) is not None:  # Rounding must not change the choice between two close losses.
-        whole = dataclasses.replace(whole, select=lambda *_, **__: selection)
-    (true_grads, true_info), tolerance = _run(configurable.with_options(whole), params, batch, args, grad_fn_keywords)
-
-    results, true_results = _comparable(grads, info), _comparable(true_grads, true_info)
-    if not all(np.isfinite(x).all() for name in ("the gradient", "the loss") for x in true_results[name]):
+    call = _with_several_microbatches(grad_fn.as_call(params, batch, args, grad_fn_keywords))
+    grads, info = _as_configured(call)
+    whole = WholeBatch(call, info.selection)
+    if not all(np.isfinite(x).all() for x in (*whole.results.grads, whole.results.loss)):
         raise ValueError(
             "The whole batch has a NaN or infinite loss or gradient, so there is nothing to compare with. Use "
             "parameters and padding whose losses are finite, and weights of 0 or more."
         )
+    leaves = flatten_named(grads, RowSparse)[0]
+    dense = [x.to_dense() if is_sparse(x := leaves[path]) else x for path in whole.paths]
+    names = [f"the gradient of {describe(path)}" if path else "the gradient" for path in whole.paths]
+    wrong = sorted(_differences(names, dense, whole, lambda x: x.grads), key=lambda x: -x.share / x.tolerance)
+    wrong = [*wrong[:1], *_differences(["the loss"], [info.loss], whole, lambda x: [x.loss])]
+    if wrong:
+        _refuse(wrong, _causes(call))
+
     # A metric of the chosen or weighted examples is not one of the whole batch, which the loss computes it over.
-    masked = selection is not None or grad_fn_keywords.get("weights") is not None
-    names = list(results)[: 2 if masked else None]
-    errors = {name: _relative_error(results[name], true_results[name]) for name in names}
-    if wrong := [f"{name} by {100 * x:.3g}% of its norm" for name, x in errors.items() if not x <= tolerance]:
-        only_aux = all(errors[name] <= tolerance for name in names[:2])
-        causes = "".join(f"\n- {cause}" for cause in _causes(options, grad_fn_keywords, only_aux))
-        raise ValueError(
-            f"grad_fn differs from the whole batch: {', '.join(wrong)}, where rounding explains "
-            f"{100 * tolerance:.2g}%. Likely causes:{causes}"
+    if call.options.has_aux and (call.options.select is not None or call.weights is not None):
+        options = dataclasses.replace(call.options, select=None, scoring_size=None)
+        call = dataclasses.replace(call, options=options, weights=None, scores=None)
+        info, whole = _as_configured(call)[1], WholeBatch(call, None)
+    names = [describe(path, "aux") for path, x in flatten_named(info.aux)[0].items() if not is_absent(x)]
+    if wrong := list(_differences(names, jax.tree.leaves(info.aux), whole, lambda x: jax.tree.leaves(x.aux))):
+        cause = 'A metric is not a mean of what the loss is a mean of. For a count, say aux_reduction={name: "sum"}.'
+        _refuse(wrong, iter([cause]))
+
+
+def _with_several_microbatches(call: Call) -> Call:
+    options, mesh = call.options, jax.sharding.get_abstract_mesh()
+    if call.size < 2:
+        raise ValueError(f"batch has {call.size} examples, which would prove nothing. Pass two or more.")
+    own = call.size // device_count(mesh, set(options.axes) & set(mesh.axis_names))
+    if options.microbatch_size is None or options.microbatch_size < own:
+        return call
+    return dataclasses.replace(call, options=dataclasses.replace(options, microbatch_size=-(-own // 2)))
+
+
+def _as_configured(call: Call) -> tuple[PyTree, GradInfo]:
+    axes = () if are_unbound(call.options.axes) else call.options.axes
+    traced = trace(on_one_device(lambda: gradient(call, BatchMean(always_sums=True)), axes))
+    return jax.jit(lambda fn: fn())(traced.closure_converted())
+
+
+class _Difference(NamedTuple):
+    name: str
+    share: float  # Of the norm of the whole batch's value.
+    tolerance: float
+
+
+def _differences(
+    names: list[str], found: list[PyTree], whole: WholeBatch, part: Callable[[Compared], list[PyTree]]
+) -> Iterator[_Difference]:
+    """Yield what rounding does not explain. `part` picks the values that `found` stands for."""
+    for i, (name, x, true) in enumerate(zip(names, found, part(whole.results), strict=True)):
+        error, norm, tolerance = (
+            _distance(x, true),
+            _distance(np.zeros(np.shape(true)), true),
+            part(whole.tolerances)[i],
         )
+        if error <= tolerance * norm:
+            continue
+        floor = 2 * max(_distance(part(run)[i], true) for run in whole.jittered) if is_inexact(true) else 0
+        if not error <= floor:
+            scale = norm or error
+            yield _Difference(name, error / scale, max(tolerance, floor / scale))
 
 
-def _run(
-    grad_fn: GradFn, params: PyTree, batch: PyTree, args: Sequence[Argument], keywords: Mapping[str, Argument]
-) -> tuple[tuple[PyTree, GradInfo], float]:
-    """Return the result, and the relative error that the narrowest dtype on the way to it explains."""
-    # The copy spares an NNX module, and an accelerator would otherwise multiply float32 matrices in fewer bits.
-    with jax.default_matmul_precision("highest"):
-        traced = trace(lambda: grad_fn(jax.tree.map(lambda x: x, params), batch, *args, **keywords))
-        result = jax.jit(lambda fn: fn())(traced.closure_converted())
-    dtypes = {getattr(var.aval, "dtype", bool) for eqn in equations(traced.program) for var in eqn.outvars}
-    roundings = [3 * float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
-    return result, max([_FLOAT32_TOLERANCE, *roundings])
+def _distance(x: PyTree, true: PyTree) -> float:
+    x, true = np.asarray(x).astype(complex), np.asarray(true).astype(complex)
+    # The metrics of padding may be infinite or NaN. Such an entry says nothing of the size of the others.
+    return float(np.linalg.norm((x - np.where(np.isfinite(true), true, 0))[np.isfinite(true)]))
 
 
-def _comparable(grads: PyTree, info: GradInfo) -> dict[str, list[np.ndarray]]:
-    leaves = [x.to_dense() if is_sparse(x) else x for x in flatten_named(grads, RowSparse)[0].values()]
-    found = {"the gradient": leaves, "the loss": [info.loss]}
-    found |= {describe(path, "aux"): [x] for path, x in flatten_named(info.aux)[0].items()}
-    return {name: [np.asarray(x).astype(complex) for x in xs if not is_absent(x)] for name, xs in found.items()}
+def _refuse(wrong: list[_Difference], causes: Iterator[str]) -> None:
+    listed = ", ".join(f"{x.name} by {_percent(x.share)} of its norm" for x in wrong)
+    raise ValueError(
+        f"grad_fn differs from the whole batch: {listed}, where rounding explains {_percent(wrong[0].tolerance)}. "
+        "Likely causes:" + "".join(f"\n- {cause}" for cause in causes)
+    )
 
 
-def _relative_error(found: Sequence[np.ndarray], true: Sequence[np.ndarray]) -> float:
-    error = np.linalg.norm([np.linalg.norm(x[x != y] - y[x != y]) for x, y in zip(found, true, strict=True)])
-    norm = np.linalg.norm([np.linalg.norm(y[np.isfinite(y)]) for y in true])
-    return float(error / max(norm, np.finfo(np.float32).tiny))
+def _percent(share: float) -> str:
+    return np.format_float_positional(100 * share, precision=3, fractional=False, trim="-") + "%"
 
 
-def _causes(options: BatchGrad, keywords: Mapping[str, Argument], only_aux: bool) -> Iterator[str]:
-    if only_aux:
-        yield 'A metric is not a mean of what the loss is a mean of. For a count, say aux_reduction={name: "sum"}.'
-        return
-    if options.loss.mean_over is not None:
+def _causes(call: Call) -> Iterator[str]:
+    if call.options.mean_over is not None:
         yield (
             "The loss is a mean over tokens, and mean_over counts something else, which makes a mean of means. Count "
             'what the loss divides by, as in mean_over=lambda batch: batch["mask"].sum().'
@@ -124,6 +150,6 @@ def _causes(options: BatchGrad, keywords: Mapping[str, Argument], only_aux: bool
         "accumax.chunked around the encoder."
     )
     yield (
-        f"Dropout{' (key= was given)' if keywords.get('key') is not None else ''} draws other masks for a microbatch. "
+        f"Dropout{' (key= was given)' if call.key is not None else ''} draws other masks for a microbatch. "
         "That does no harm, but hides other causes: turn it off for this check."
     )

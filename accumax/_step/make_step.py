@@ -1,22 +1,27 @@
 """`make_step`: gradient, accumulation and optimizer joined into one step."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import optax
 from jax.typing import ArrayLike
 
 from accumax._accumulation.accumulation import Accumulation
-from accumax._accumulation.gate import Trained, windowed
 from accumax._accumulation.state import kept_metrics
+from accumax._accumulation.uses import Applying, Extras, windowed
+from accumax._base.axes import Axes
 from accumax._base.checks import check_function, checked_transform
+from accumax._base.dtypes import wide
+from accumax._base.metrics import Reduction
 from accumax._base.nesting import states_with
 from accumax._base.sharding import as_model, trainable
-from accumax._base.trees import Argument, PyTree, flatten_named
+from accumax._base.trees import Argument, Path, PyTree, flatten_named
 from accumax._containers.gradients import Gradients, refuse_overwritten
 from accumax._gradients.aux_metrics import reduction_at
-from accumax._gradients.grad_fn import BatchGrad, Destination, Keywords
+from accumax._gradients.call import Call
+from accumax._gradients.destination import BatchMean, WindowSum
+from accumax._gradients.grad_fn import BatchGrad, gradient
 from accumax._gradients.info import GradFn, GradInfo
 from accumax._step.apply_gradients import OVERWRITE_REMEDY, apply_to_model
 
@@ -47,14 +52,14 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
         params = optax.apply_updates(params, updates)
 
     A transformation that refuses `weight`, `value` or `flush` does not get it, and a window with `metrics=` gets
-    those of `info.aux`. Where `grad_fn` is what `batch_grad` returned, the backward pass adds straight into the sum
-    of its microbatches; where `tx` is also what `accumulate` returned, into the sum of the window.
+    those of `info.aux`. Where `grad_fn` is what `batch_grad` returned and `tx` is what `accumulate` returned, the
+    backward pass adds straight into the sum of the window.
 
     Args:
         grad_fn: Any function `(params, batch, ...) -> (grads, GradInfo)`.
         tx: Any transformation.
-        in_place: Adding in place uses refs, which fail under `jax.vmap` and `jax.grad`. To put the step under one of
-            those, pass False.
+        in_place: False leaves the backward pass as JAX made it, and adds its result afterwards. That gives the same
+            numbers up to rounding, and may store one more gradient.
 
     Returns:
         A pure function `(params, opt_state, batch, *args, flush=False, extra_args=None, **grad_fn_keywords)` that
@@ -72,12 +77,6 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
     """
     check_function("grad_fn", grad_fn, "accumax.batch_grad(loss_fn)")
     checked_transform("tx", tx)
-    window = windowed(tx)
-
-    def keywords_for(opt_state: optax.OptState, info: GradInfo, flush: ArrayLike) -> dict[str, Argument]:
-        if not isinstance(info, GradInfo):
-            raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
-        return {"weight": info.weight, "value": info.loss, "flush": flush, **_metrics(grad_fn, opt_state, info)}
 
     def step(
         params: PyTree,
@@ -90,46 +89,75 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
         **grad_fn_keywords: Argument,
     ) -> tuple[PyTree, optax.OptState, GradInfo]:
         refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
-        extra = dict(extra_args or {})
-        if not isinstance(grad_fn, BatchGrad):
-            grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
-        elif not (isinstance(window, Accumulation) and set(window.storage.replicas.axes) <= set(grad_fn.axes)):
-            destination = Destination({}, in_place=in_place)
-            grads, info = grad_fn.run(params, batch, args, Keywords.of(grad_fn_keywords), destination)
-        else:
-            per_device = _share_their_devices(grad_fn, window)
-            sums = grad_fn.can_add_into(params, window.open_sums(opt_state, extra), per_device) if in_place else {}
-            destination = Destination(sums, per_device, in_place)
-            grads, info = grad_fn.run(params, batch, args, Keywords.of(grad_fn_keywords), destination)
-            extra = keywords_for(opt_state, info, flush) | extra
-            grads = Gradients(grads, trainable(params))
-            added = window.add(grads, opt_state, extra, added=sums, shared_weight=per_device)
-            _, (arrays, opt_state) = window.close(added, grads, Trained(grads.params, opt_state), extra)
-            return as_model(arrays, params), opt_state, info
-        offered = keywords_for(opt_state, info, flush)
-        # Optax's line searches refuse any argument that their `value_fn` does not take.
-        if "value_fn" in extra and not states_with(opt_state, "tally"):
-            offered = {"value": info.loss}
-        return *apply_to_model(tx, grads, opt_state, params, offered | extra, set(offered) - set(extra)), info
+        update = Update(tx, opt_state, flush, dict(extra_args or {}))
+        if isinstance(grad_fn, BatchGrad):
+            return take_step(grad_fn.as_call(params, batch, args, grad_fn_keywords), update, in_place)
+        grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
+        if not isinstance(info, GradInfo):
+            raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
+        return *apply_to_model(tx, grads, opt_state, params, update.extras(info, None)), info
 
     return step
 
 
-def _share_their_devices(grad_fn: BatchGrad, window: Accumulation) -> bool:
-    """Return whether each device keeps its own gradient, for the window to reduce once."""
-    axes = window.storage.replicas.axes
-    if axes and axes != grad_fn.axes:
-        raise ValueError(f"accumulate has axis_name={axes} and batch_grad {grad_fn.axes}. Give both the same.")
-    return bool(axes)
+class Update(NamedTuple):
+    """The optimizer's half of a step."""
+
+    tx: optax.GradientTransformation
+    state: PyTree
+    flush: ArrayLike
+    extra: dict[str, Argument]  # The user's `extra_args`.
+
+    def extras(self, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None) -> Extras:
+        offered = {"weight": info.weight, "value": info.loss, "flush": self.flush}
+        # Optax's line searches refuse any argument that their `value_fn` does not take.
+        if "value_fn" in self.extra and not states_with(self.state, "tally"):
+            offered = {"value": info.loss}
+        offered |= _metrics(self.state, info, aux_reduction)
+        return Extras(offered | self.extra, set(offered) - set(self.extra))
 
 
-def _metrics(grad_fn: object, opt_state: optax.OptState, info: GradInfo) -> dict[str, dict[str, jax.Array]]:
+def take_step(call: Call, update: Update, in_place: bool = True) -> tuple[PyTree, optax.OptState, GradInfo]:
+    """Return the parameters, the state and the info after one step."""
+    window = windowed(update.tx)
+    dtype = window.storage.dtype if isinstance(window, Accumulation) else None
+    mean = BatchMean(in_place, dtype and wide(dtype))
+    if isinstance(window, Accumulation) and _shares_devices(window, call.options.axes):
+        return _step_into_window(call, update, window, mean)
+    grads, info = gradient(call, mean)
+    extras = update.extras(info, call.options.aux_reduction)
+    return *apply_to_model(update.tx, grads, update.state, call.model, extras), info
+
+
+def _step_into_window(
+    call: Call, update: Update, window: Accumulation, mean: BatchMean
+) -> tuple[PyTree, optax.OptState, GradInfo]:
+    destination = WindowSum.of(call, window.open_sums(update.state, update.extra), mean)
+    grads, info = gradient(call, destination)
+    params, extra = trainable(call.model), update.extras(info, call.options.aux_reduction).given
+    added = window.add(
+        Gradients(grads, params), update.state, extra, added=destination.sums, shared_weight=bool(call.options.axes)
+    )
+    params, state = window.close(added, Applying(params, update.state))[1]
+    return as_model(params, call.model), state, info
+
+
+def _shares_devices(window: Accumulation, axes: Axes) -> bool:
+    """Return whether the window keeps a sum wherever the gradient is computed: on each device, or once."""
+    own = window.storage.replicas.axes
+    if own and set(own) <= set(axes) and own != axes:
+        raise ValueError(f"accumulate has axis_name={own} and batch_grad {axes}. Give both the same.")
+    return own == axes
+
+
+def _metrics(
+    opt_state: optax.OptState, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None
+) -> dict[str, dict[str, jax.Array]]:
     """Return the `metrics=` for a window that keeps some."""
     kept = kept_metrics(opt_state)
     found = {"/".join(path): (path, x) for path, x in flatten_named(info.aux)[0].items()}
-    named = grad_fn.aux_reduction if isinstance(grad_fn, BatchGrad) else None
     for name in kept.keys() & found.keys():
-        if named is not None and (own := reduction_at(named, found[name][0]) or "mean") != kept[name]:
+        if aux_reduction is not None and (own := reduction_at(aux_reduction, found[name][0]) or "mean") != kept[name]:
             raise ValueError(
                 f"accumulate has metrics={{{name!r}: {kept[name]!r}}}, but batch_grad takes the {own} of it over "
                 f"microbatches. Give batch_grad aux_reduction={{{name!r}: {kept[name]!r}}}, or change metrics."

@@ -35,9 +35,6 @@ class Table:
     def cast(self, x: Array) -> Array:
         return functools.reduce(lax.convert_element_type, self.casts, x)
 
-    def clip(self, ids: Array) -> Array:
-        return jnp.clip(ids, 0, min(len(self.array) - 1, jnp.iinfo(ids.dtype).max))
-
     def rows(self, ids: Array) -> Array:
         """Return the rows of a vector of ids that are in range. Between devices, only ids and those rows move."""
         if self.shard is None:

@@ -8,24 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from accumax._base.abstract import trace
 from accumax._base.checks import is_traced
+from accumax._jaxprs.tracing import trace
 
 Carry = TypeVar("Carry")
 
 
-def run_if(
-    run: Array | bool, fn: Callable[[Carry], Carry], carry: Carry, *, select: bool = False, has_refs: bool = False
-) -> Carry:
+def run_if(run: Array | bool, fn: Callable[[Carry], Carry], carry: Carry, *, select: bool = False) -> Carry:
     """Return `fn(carry) if run else carry`. `fn` must keep the types of its argument.
 
-    With `select` there is no branch: `fn` always runs, and its result is dropped unless `run`. If `fn` `has_refs`, the
-    branch has no derivative: JAX cannot compile refs inside a `custom_jvp`.
+    With `select` there is no branch: `fn` always runs, and its result is dropped unless `run`.
     """
     if not is_traced(run):  # Outside `jit`, a loop would be compiled anew on every call.
         return fn(carry) if run else carry
-    if has_refs:
-        return _while(jnp.asarray(run), fn, carry)
     # A custom_jvp must get all that is differentiated as arguments, so `fn` may not stay a closure.
     return (_select if select else _loop)(jnp.asarray(run), trace(fn, carry).closure_converted(), carry)
 
