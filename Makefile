@@ -12,13 +12,17 @@ export XLA_PYTHON_CLIENT_PREALLOCATE = false
 unexport PYTHONDONTWRITEBYTECODE
 OLDEST = $(shell grep -oE '"(jax|optax|flax)>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
 
-.PHONY: example test test-oldest lint docs check-wheel bench bench-h100
+.PHONY: example test test-h100 test-oldest lint docs check-wheel bench bench-h100
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/retrieval.py $(ARGS)
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# The tests of bytes and kernels, compiled for an H100 that is not there.
+test-h100: $(VENV)-h100/installed-h100
+	DEVICE=h100 $(VENV)-h100/bin/python -m pytest -q -n auto --maxprocesses 4 -m counts tests $(ARGS)
 
 # The lower bounds of pyproject.toml.
 test-oldest:

@@ -9,15 +9,20 @@ import optax
 import pytest
 
 import accumax
+from benchmarks import h100_target
 
-if os.environ.get("DEVICE", "cpu") == "cpu":
+DEVICE = os.environ.get("DEVICE", "cpu")
+
+if DEVICE == "h100":  # Nothing runs there: `helpers.compiled` compiles for it.
+    h100_target.prepare()
+elif DEVICE == "cpu":
     jax.config.update("jax_platforms", "cpu")
     # The tests spend their time compiling small programs to machine code, which this makes quicker.
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version_info__ < (0, 11):  # This halves the rest. It changes fusion, so `helpers.compiled` undoes it.
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
 else:
-    jax.config.update("jax_platforms", f"{os.environ['DEVICE']},cpu")
+    jax.config.update("jax_platforms", f"{DEVICE},cpu")
     jax.config.update("jax_default_matmul_precision", "highest")  # The tolerances are those of float32.
 jax.config.update("jax_num_cpu_devices", 4)
 

@@ -18,6 +18,7 @@ class Instruction:
     operand_elements: int
     attributes: str
     first_operand: tuple[int, ...]  # Its shape.
+    operands: int
 
 
 class Program:
@@ -35,7 +36,8 @@ class Program:
                     x for operand in dict.fromkeys(re.findall(r"%([\w.-]+)", operands)) for x in shapes.get(operand, [])
                 ]
                 sizes = (sum(map(math.prod, x)) for x in (shapes[name], read))
-                current.append(Instruction(opcode.removesuffix("-start"), *sizes, attributes, read[0] if read else ()))
+                first, count = read[0] if read else (), operands.count("%")
+                current.append(Instruction(opcode.removesuffix("-start"), *sizes, attributes, first, count))
 
     def everywhere(self, *opcodes: str) -> list[Instruction]:
         return [x for computation in self.computations.values() for x in computation if x.opcode in opcodes]

@@ -11,6 +11,8 @@ import optax
 import pytest
 
 import accumax
+from benchmarks import h100_target, transformer
+from benchmarks.harness import peak_bytes
 
 try:
     from flax import nnx
@@ -18,6 +20,11 @@ except ImportError:  # NNX imports private names of JAX's, and so lags behind a 
     nnx = None
 needs_nnx = pytest.mark.skipif(nnx is None, reason="this Flax's NNX does not import on this jax")
 
+DEVICE = os.environ.get("DEVICE", "cpu")
+ON_A_GPU = DEVICE in ("cuda", "h100")
+on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="this is about XLA's CPU back end")
+
+ADAMW = optax.chain(accumax.clip_by_global_norm(1.0), accumax.adamw(0.1))
 ROOT = Path(__file__).parent.parent
 SCRIPT_ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT),
@@ -54,6 +61,17 @@ def stepper(tx):
     return step
 
 
+def through_a_step(grad_fn):
+    """Return the gradient function that `make_step` runs with a window."""
+    tx = accumax.accumulate(optax.sgd(1.0), 1)
+
+    def run(params, *args, **keywords):
+        after, _, info = accumax.make_step(grad_fn, tx)(params, tx.init(params), *args, **keywords)
+        return optax.tree.sub(params, after), info
+
+    return run
+
+
 def train(tx, grads, params=None, state=None, **per_call):
     """Return the parameters and state after a jitted call for each gradient. Keywords have a value for each call."""
     params = jnp.zeros(()) if params is None else params
@@ -87,18 +105,32 @@ def compiles_of(name):
 
 def compiled(fn, *args, donate=()):
     """Compile with the fusion that users get, for a count of bytes or kernels."""
-    options = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else None
+    if DEVICE == "h100":
+        return h100_target.compile_for_one(fn, *args, donate=donate)
+    options = {"xla_cpu_use_fusion_emitters": True} if DEVICE == "cpu" and jax.__version_info__ < (0, 11) else None
     return jax.jit(fn, donate_argnums=donate).lower(*args).compile(options)
 
 
+def workspace(program):
+    """Return the bytes that cuBLAS takes for its matrix products, whatever their size."""
+    return max(map(int, re.findall(r"s8\[(\d+)\]\S*\) custom-call\(.*__cublas", program.as_text())), default=0)
+
+
 def scratch(fn, *args, donate=()):
-    return compiled(fn, *args, donate=donate).memory_analysis().temp_size_in_bytes
+    program = compiled(fn, *args, donate=donate)
+    return program.memory_analysis().temp_size_in_bytes - workspace(program)
 
 
 def peak(fn, *args, donate=()):
-    memory = compiled(fn, *args, donate=donate).memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    program = compiled(fn, *args, donate=donate)
+    return peak_bytes(program) - workspace(program)
+
+
+def bytes_a_parameter(way, **sizes):
+    """Return the peak of a step of the benchmarks' transformer, whose activations hardly count."""
+    params = transformer.shapes(**{"layers": 24, "width": 1024, "vocabulary": 128} | sizes)
+    args = params, jax.eval_shape(way.tx.init, params), transformer.batch_shapes(4, 2)
+    return peak(way.step, *args, donate=(0, 1)) / transformer.size(params)
 
 
 def instructions(program, opcode):

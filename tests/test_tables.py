@@ -162,17 +162,6 @@ def test_a_call_that_closes_no_window_does_not_pass_over_the_buffer():
     assert all("scatter" in x.attributes for x in passes)  # Those write in place.
 
 
-@pytest.mark.parametrize(
-    "loss", [lambda p, ids: p["table"][ids].sum(axis=(1, 2)), lambda p, ids: p["table"][ids].sum(axis=1) @ p["w"]]
-)
-@pytest.mark.parametrize("size", [None, 8])
-def test_a_loss_that_is_linear_in_its_lookups_copies_no_table(loss, size):
-    params = {"table": jax.ShapeDtypeStruct((10**6, 16), jnp.float32), "w": jnp.ones(16)}
-    tx = partition_tables("table", tables=accumax.adagrad(0.1, rowwise=True), dense=SGD)
-    step = make_step(batch_grad(loss, sparse="table", microbatch_size=size), tx)
-    assert scratch(step, params, jax.eval_shape(tx.init, params), jnp.ones((16, 4), int), donate=(0, 1)) < 10**6
-
-
 def test_the_rows_of_bags_are_freed_before_their_gradient_is_stored():
     table, ids = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), jnp.ones((4096, 20), int)
     tx = sparse_rows(accumax.adagrad(0.1, rowwise=True))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from accumax._base import checks
 from accumax._base.average import add_weighted, average
 from accumax._base.dtypes import is_usable_factor
-from accumax._base.metrics import NEUTRAL, REDUCTIONS, Reduction, reduce_metric
+from accumax._base.metrics import NEUTRAL, REDUCTIONS, Reduction, counts_in_metric
 
 
 class Tally(NamedTuple):
@@ -133,7 +133,7 @@ def count_batch(tally: AnyTally, batch: Batch) -> AnyTally:
         value = jnp.asarray(batch.metrics[name], dtype)
         if how == "mean":
             return add_weighted(total, value, batch.weight)
-        both = reduce_metric(how, jnp.stack([total, value]), jnp.stack([jnp.ones_like(batch.weight), batch.weight]))
-        return jnp.where(batch.skipped, total, both)
+        counts = ~batch.skipped & counts_in_metric(value, batch.weight)
+        return jnp.where(counts, {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}[how](total, value), total)
 
     return tally._replace(metrics={key: count_metric(key, total) for key, total in tally.metrics.items()})

@@ -1,6 +1,7 @@
 """Every hint to the compiler. None changes a number; each keeps XLA from a choice that costs memory or time.
 
-`tests/test_hints.py` has a test of the same name for each, which compiles a step with the hint and without it.
+`tests/test_hints.py` has a test of the same name for each, which fails without it. Some fail only when compiled
+for an H100, by `make test-h100`.
 """
 
 import contextlib

@@ -144,11 +144,17 @@ def _causes(call: Call) -> Iterator[str]:
             "The loss is a mean over tokens, and mean_over counts something else, which makes a mean of means. Count "
             'what the loss divides by, as in mean_over=lambda batch: batch["mask"].sum().'
         )
-    yield (
-        "The examples are coupled: they see each other, through in-batch negatives, batch statistics or a balance "
-        "term, and a microbatch, a selection or weights= changes what they see. Pass coupled=True, and put "
-        "accumax.chunked around the encoder."
-    )
+    if call.options.coupled:
+        yield (
+            "A function inside chunked takes statistics of its examples, as BatchNorm does, and sees only a chunk of "
+            "them. Use running averages or another normalisation, or take the statistics outside chunked."
+        )
+    else:
+        yield (
+            "The examples are coupled: they see each other, through in-batch negatives, batch statistics or a balance "
+            "term, and a microbatch, a selection or weights= changes what they see. Pass coupled=True, and put "
+            "accumax.chunked around the encoder."
+        )
     yield (
         f"Dropout{' (key= was given)' if call.key is not None else ''} draws other masks for a microbatch. "
         "That does no harm, but hides other causes: turn it off for this check."

@@ -11,8 +11,8 @@ from flax import linen
 
 import accumax
 import accumax.flax
-from accumax import batch_grad, check_exact, chunked, hardest, make_step
-from tests.helpers import assert_close, normal
+from accumax import batch_grad, chunked, hardest, make_step
+from tests.helpers import assert_close, normal, through_a_step
 
 SGD = optax.sgd(1.0)
 MASK = np.arange(4) < np.array([4, 1, 0, 0, 3, 2, 4, 0])[:, None]
@@ -31,17 +31,6 @@ def token_mean(w, batch):
 
 
 REDUCTIONS = {"tokens": "sum", "rows": "sum", "worst": "max", "least": "min", "counts": "sum"}
-
-
-def through_a_step(grad_fn):
-    """Return the gradient function that `make_step` runs in place."""
-    tx = accumax.accumulate(SGD, 1)
-
-    def run(params, *args, **keywords):
-        after, _, info = make_step(grad_fn, tx)(params, tx.init(params), *args, **keywords)
-        return optax.tree.sub(params, after), info
-
-    return run
 
 
 BOTH_WAYS = pytest.mark.parametrize("way", [lambda fn: fn, through_a_step], ids=["alone", "in place"])
@@ -91,6 +80,15 @@ def test_stand_ins_do_not_count_in_metrics(way):
     assert jax.jit(way(grad_fn))(1.0, x, weights=weights)[1].aux == {"mean": 2.5, "sum": 5, "max": 4}
 
 
+@pytest.mark.parametrize("size", [None, 1, 2])
+@pytest.mark.parametrize(
+    ("x", "weights"), [([0, 4], [1, 3]), ([0, 4, 99], [1, 3, 0]), ([[0, 0], [4, 4]], [[1, 0], [1, 2]])]
+)
+def test_each_example_counts_by_its_weight_in_a_mean_metric(x, weights, size):
+    grad_fn = batch_grad(lambda w, x: (w * x, x.mean()), has_aux=True, microbatch_size=size)
+    assert jax.jit(grad_fn)(1.0, jnp.float32(x), weights=jnp.array(weights))[1].aux == 3
+
+
 @jax.custom_vjp
 def clip_cotangent(x):
     return x
@@ -105,6 +103,11 @@ clip_cotangent.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1 / 8, 1 /
 def test_a_backward_rule_sees_the_cotangent_of_the_whole_mean(gain, examples, expected, size, way):
     grad_fn = batch_grad(lambda w, x: gain * clip_cotangent(w * x), microbatch_size=size)
     assert_close(jax.jit(way(grad_fn))(0.0, jnp.ones(examples))[0], expected)
+
+
+def test_float16_data_does_not_change_what_a_backward_rule_sees():
+    grad_fn = through_a_step(batch_grad(lambda w, x: 0.7 * clip_cotangent(w * x), microbatch_size=1))
+    assert_close(jax.jit(grad_fn)(jnp.float32(0), jnp.ones(64, jnp.float16))[0], 0.7)
 
 
 @BOTH_WAYS
@@ -234,72 +237,3 @@ def test_chunked_carries_batch_statistics_once():
 def test_an_error_names_the_option_that_would_help(loss_fn, options, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         batch_grad(loss_fn, **options)(1.0, jnp.ones((4, 3)), **keywords)
-
-
-def scalar(*args):
-    return token_mean(*args)[0]
-
-
-def half_precision(w, x):
-    return jnp.tanh(x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).sum(axis=1)
-
-
-@pytest.mark.parametrize(
-    ("grad_fn", "params", "batch", "keywords"),
-    [
-        (
-            batch_grad(token_mean, mean_over=real_tokens, has_aux=True, aux_reduction=REDUCTIONS, microbatch_size=3),
-            0.5,
-            TOKENS,
-            {},
-        ),
-        (batch_grad(in_batch_softmax, coupled=True, select=hardest(3)), 1.0, PAIRS, {"weights": PAIRS["real"]}),
-        (batch_grad(half_precision, microbatch_size=4, select=hardest(20)), normal(0, 32, 32), normal(1, 64, 32), {}),
-        (batch_grad(lambda t, ids: t[ids] ** 2, sparse=True, microbatch_size=2), normal(0, 9), jnp.arange(4), {}),
-    ],
-    ids=["tokens", "coupled", "bfloat16", "rows"],
-)
-def test_check_exact_passes_what_is_exact(grad_fn, params, batch, keywords):
-    assert check_exact(grad_fn, params, batch, **keywords) is None
-
-
-UNEVEN = jax.tree.map(lambda x: x[jnp.array([0, 6, 1, 5])], TOKENS)
-
-
-@pytest.mark.parametrize(
-    ("grad_fn", "batch", "keywords", "cause"),
-    [
-        (batch_grad(scalar, mean_over="examples", microbatch_size=2), UNEVEN, {}, "mean of means"),
-        (batch_grad(scalar, mean_over="examples", microbatch_size=64), UNEVEN, {}, "mean of means"),
-        (batch_grad(in_batch_softmax, microbatch_size=4), PAIRS | {"real": jnp.ones(16, bool)}, {}, "coupled=True"),
-        (batch_grad(in_batch_softmax, select=hardest(3)), PAIRS | {"real": jnp.ones(16, bool)}, {}, "coupled=True"),
-        (batch_grad(in_batch_softmax), PAIRS, {"weights": PAIRS["real"]}, "coupled=True"),
-        (
-            batch_grad(
-                token_mean, mean_over=real_tokens, has_aux=True, aux_reduction={"counts": "sum"}, microbatch_size=2
-            ),
-            UNEVEN,
-            {},
-            "For a count",
-        ),
-        (
-            batch_grad(lambda w, x, key: w * jax.random.uniform(key, x.shape), microbatch_size=2),
-            jnp.ones(4),
-            {"key": jax.random.key(0)},
-            r"Dropout \(key= was given\)",
-        ),
-    ],
-)
-def test_check_exact_gives_the_difference_and_its_cause(grad_fn, batch, keywords, cause):
-    with pytest.raises(ValueError, match=rf"(?s)differs from the whole batch: .* by [\d.]+% of its norm.*{cause}"):
-        check_exact(grad_fn, 0.5, batch, **keywords)
-
-
-def test_check_exact_refuses_what_would_prove_nothing():
-    grad_fn = batch_grad(jnp.multiply, microbatch_size=1)
-    with pytest.raises(TypeError, match=r"no jax\.jit or other wrapper"):
-        check_exact(jax.jit(grad_fn), 1.0, jnp.ones(2))
-    with pytest.raises(ValueError, match="Pass two or more"):
-        check_exact(grad_fn, 1.0, jnp.ones(1))
-    with pytest.raises(ValueError, match="nothing to compare with"):
-        check_exact(grad_fn, 1.0, jnp.array([1, jnp.nan]))

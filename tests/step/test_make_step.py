@@ -9,8 +9,17 @@ import pytest
 import accumax
 import accumax.flax
 from accumax import accumulate, apply_gradients, batch_grad, make_step
-from benchmarks import transformer
-from tests.helpers import assert_close, assert_same_bits, compiled, normal, peak, stepper
+from benchmarks import training, transformer
+from tests.helpers import (
+    ADAMW,
+    assert_close,
+    assert_same_bits,
+    bytes_a_parameter,
+    compiled,
+    normal,
+    scratch,
+    stepper,
+)
 
 SGD = optax.sgd(1.0)
 PARAMS = {"table": normal(0, 7, 3), "w": normal(1, 3), "steps": jnp.int32(5)}
@@ -46,7 +55,6 @@ def meaningful(state):
     return jax.tree.map(clear, state, is_leaf=is_window)
 
 
-ADAMW = optax.chain(accumax.clip_by_global_norm(1.0), accumax.adamw(0.1))
 ROWS = accumax.sparse_rows(accumax.adagrad(0.1))
 JOBS = {
     "optimizer": ({}, ADAMW),
@@ -133,87 +141,76 @@ def test_a_call_that_closes_no_window_leaves_every_bit_of_the_parameters():
     assert_same_bits(jax.jit(functools.partial(apply_gradients, tx))(jnp.ones(3), tx.init(params), params)[0], params)
 
 
-def test_without_refs_a_step_can_be_mapped_and_differentiated():
-    tx, x = accumulate(optax.sgd(0.5), 1), jnp.array([1.0, 3.0])
-    step = make_step(batch_grad(lambda w, x: x * w**2, microbatch_size=1), tx, in_place=False)
-    after = jax.jit(lambda w: step(w, tx.init(w), x)[0])  # w - 0.5 · 2 · 2w
-    assert_close(jax.vmap(after)(jnp.array([1.0, 2.0])), jnp.array([-1.0, -2.0]))
-    assert_close(jax.grad(after)(1.0), -1.0)
+def test_a_flush_closes_the_window_of_multi_steps_or_gets_a_warning():
+    def flushed(tx):
+        return make_step(batch_grad(jnp.multiply), tx)(0.0, tx.init(0.0), jnp.array([1.0, 3.0]), flush=True)[0]
 
-
-@jax.custom_vjp
-def doubled_backward(x):
-    return x
-
-
-doubled_backward.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
-
-LAYERS = {
-    "custom_vjp": lambda w, x: doubled_backward(w) * x,
-    "remat": jax.checkpoint(lambda w, x: jnp.sin(w * x)),
-    "cond": lambda w, x: jax.lax.cond(x[0] > 1, lambda: w * x, lambda: w * w * x),
-    "scan": lambda w, x: jax.lax.scan(lambda c, v: (jnp.tanh(c * v), None), x, w * jnp.ones(3))[0],
-    "jit": jax.jit(lambda w, x: jnp.exp(w * x)),
-    "gather": lambda w, x: (w * jnp.arange(5.0))[x.astype(int)],
-    "unused": lambda w, x: x,
-    "float16": lambda w, x: w.astype(jnp.float16) * x.astype(jnp.float16),
-}
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_the_backward_pass_adds_in_place_through_any_construct(name):
-    tx, x, w = accumulate(SGD, 2), jnp.array([1.0, 2.0, 3.0, 4.0]), jnp.float32(0.5)
-    step, carry = jax.jit(make_step(batch_grad(LAYERS[name], microbatch_size=2), tx)), (w, tx.init(w))
-    for _ in range(2):
-        carry = step(*carry, x)[:2]
-    expected = jax.grad(lambda w: sum(LAYERS[name](w, part).astype(float).mean() for part in x.reshape(2, 2)) / 2)(w)
-    assert_close(carry[0], w - expected, rtol=1e-3)
-
-
-PARTS = {
-    "slice": lambda w: w[:2],
-    "row": lambda w: w[3],
-    "strided": lambda w: w[::-2, 1:],
-    "slice in a jit": jax.jit(lambda w: w[1:]),
-    "slice in a scan": lambda w: jax.lax.scan(jax.checkpoint(lambda c, row: (c + row[:1], None)), jnp.ones(1), w)[0],
-    "clamped slice": lambda w: jax.lax.dynamic_slice_in_dim(w, jnp.int32(w[0, 0] > -9) * 9, 2),
-    "split": lambda w: jnp.split(w, 2)[1],
-    "lookup": lambda w: w[jnp.array([1, 1, 3])],
-}
-
-
-@pytest.mark.parametrize("name", PARTS)
-def test_the_gradient_of_a_part_of_a_parameter_is_added_in_place(name):
-    loss, w, x = lambda w, x: x * jnp.sin(PARTS[name](w)).sum(), normal(0, 4, 3), normal(1, 4)
-    found = jax.jit(make_step(batch_grad(loss, microbatch_size=2), SGD))(w, SGD.init(w), x)[0]
-    assert_close(found, w - jax.grad(lambda w: loss(w, x).mean())(w))
-
-
-def bytes_a_parameter(step, tx, **sizes):
-    params = transformer.shapes(layers=12, width=128, vocabulary=128, **sizes)
-    batch = {"tokens": jax.ShapeDtypeStruct((4, 3), jnp.int32), "mask": jax.ShapeDtypeStruct((4, 2), jnp.float32)}
-    return peak(step, params, jax.eval_shape(tx.init, params), batch, donate=(0, 1)) / transformer.size(params)
+    assert flushed(accumax.MultiSteps(SGD, 4)) == flushed(optax.chain(accumax.MultiSteps(SGD, 4))) == -2
+    with pytest.warns(UserWarning, match="optax.MultiSteps ignores flush="):
+        assert flushed(optax.MultiSteps(SGD, 4)) == 0
 
 
 MEAN_LOSS = batch_grad(transformer.mean_loss, mean_over=transformer.real_tokens, microbatch_size=1)
 TOKEN_LOSSES = batch_grad(transformer.token_losses, microbatch_size=1)
+WINDOW = accumulate(ADAMW, 4)
 
 
-@pytest.mark.parametrize("grad_fn", [TOKEN_LOSSES, MEAN_LOSS], ids=["token losses", "mean_over"])
-@pytest.mark.parametrize("tx", [ADAMW, accumulate(ADAMW, 4)], ids=["alone", "in a window"])
-def test_a_step_keeps_one_gradient(grad_fn, tx):
-    # The weights and two moments are 12 bytes, and each gradient is 4. A CPU stores the update of one tensor too.
-    assert bytes_a_parameter(make_step(grad_fn, tx), tx) < 18.5
-    assert bytes_a_parameter(make_step(grad_fn, tx, in_place=False), tx) > 19.5
+def through(grad_fn, tx, **options):
+    return training.Training(tx, lambda *args: make_step(grad_fn, tx, **options)(*args)[:2])
 
 
-@pytest.mark.parametrize("window", [accumulate, accumax.MultiSteps])
-def test_a_plain_loop_keeps_a_sum_and_a_gradient(window):
-    tx = window(ADAMW, 4)
-    step = lambda params, state, batch: stepper(tx)(params, state, jax.grad(transformer.mean_loss)(params, batch))
-    assert bytes_a_parameter(step, tx) < 22.5
+@pytest.mark.counts
+@pytest.mark.parametrize(
+    "way",
+    [
+        through(MEAN_LOSS, ADAMW),
+        through(MEAN_LOSS, WINDOW),
+        through(TOKEN_LOSSES, WINDOW),
+        training.plain_loop(ADAMW, lambda *args: MEAN_LOSS(*args)[0]),
+    ],
+    ids=["alone", "in a window", "token losses", "plain loop"],
+)
+def test_a_step_keeps_one_gradient(way):
+    assert bytes_a_parameter(way) < 17  # The weights and two moments are 12 bytes, and each gradient is 4.
 
 
+@pytest.mark.counts
+def test_in_place_false_turns_the_rewriting_off():
+    assert bytes_a_parameter(through(MEAN_LOSS, WINDOW, in_place=False)) > 19.5
+
+
+@pytest.mark.counts
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda fn: accumax.chunked(fn, 1)], ids=["jit", "checkpoint", "chunked"]
+)
+def test_sums_follow_the_parameters_through_calls_casts_and_nested_scans(wrap):
+    def loss(params, ids):
+        def layer(x, w):
+            return jnp.tanh(x @ w) + x @ params["shared"], None
+
+        stacks = jax.jit(lambda x: x.astype(jnp.float32))(params["stacks"])
+        return jax.lax.scan(lambda x, stack: jax.lax.scan(layer, x, stack), params["table"][ids], stacks)[0].sum(axis=1)
+
+    shapes = {"table": (65_536, 512), "shared": (512, 512), "stacks": (8, 16, 512, 512)}
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    tx, ids = accumulate(SGD, 2), jax.ShapeDtypeStruct((4,), jnp.int32)
+    step = make_step(batch_grad(wrap(loss), microbatch_size=2), tx)
+    assert scratch(step, params, jax.eval_shape(tx.init, params), ids, donate=(0, 1)) < 65_536 * 512 * 4 / 2
+
+
+@pytest.mark.counts
+def test_a_plain_loop_with_multi_steps_keeps_a_sum_and_a_gradient():
+    assert bytes_a_parameter(training.whole_batch(accumax.MultiSteps(ADAMW, 4))) < 22.5
+
+
+@pytest.mark.counts
+def test_apply_gradients_needs_no_scratch_in_the_form_that_the_manual_shows():
+    params = [jnp.zeros((256, 256))] * 8
+    update = lambda params, state, grads: apply_gradients(WINDOW, grads, state, params)
+    assert scratch(update, params, WINDOW.init(params), params, donate=(0, 1)) < 2 * params[0].nbytes
+
+
+@pytest.mark.counts
 def test_a_train_state_stores_no_update():
     params = [jnp.zeros((256, 256))] * 8
     state = accumax.flax.TrainState.create(apply_fn=None, params=params, tx=accumulate(ADAMW, 4))

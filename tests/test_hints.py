@@ -1,0 +1,101 @@
+"""A test for each hint in `accumax/_base/xla.py`, which fails without it on a CPU, for an H100, or both."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import accumax
+from accumax import accumulate, batch_grad, make_step
+from benchmarks import training
+from benchmarks.hlo import Program
+from tests.helpers import ADAMW, ON_A_GPU, bytes_a_parameter, compiled, on_a_cpu, scratch, stepper
+
+pytestmark = pytest.mark.counts
+
+
+def test_tied_to():
+    """On a CPU, the casts of unrolled layers would be kept from one microbatch to the next."""
+    assert bytes_a_parameter(training.fused(ADAMW, 1), layers=4, scanned=False) < 21
+
+
+def test_zero_if():
+    """For an H100, the zero updates of a call that closes no window would be stored."""
+    assert bytes_a_parameter(training.whole_batch(accumulate(ADAMW, 4))) < 22.5
+
+
+def test_own_zeros():
+    """For an H100, the sum would share its zeros with the updates of a step that is skipped."""
+    way = training.fused(optax.apply_if_finite(ADAMW, 3), 1)
+    assert bytes_a_parameter(way) < (17.5 if ON_A_GPU else 21)
+
+
+def test_kept_as_loop():
+    """Three examples are a microbatch of two and a lone one."""
+    grad_fn = batch_grad(lambda w, x: jnp.sin(jnp.tanh(x @ w) @ w.T).sum(axis=(1, 2)), microbatch_size=2)
+    w, x = jax.ShapeDtypeStruct((16, 4096), jnp.float32), lambda n: jax.ShapeDtypeStruct((n, 4096, 16), jnp.float32)
+    assert scratch(grad_fn, w, x(3)) < 1.1 * scratch(grad_fn, w, x(4))
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda p, ids: p["table"][ids].sum(axis=(1, 2)), lambda p, ids: p["table"][ids].sum(axis=1) @ p["w"]]
+)
+@pytest.mark.parametrize("size", [None, 8])
+def test_read_before_written(loss, size):
+    """On a CPU, a loss that is linear in its lookups would copy the table."""
+    params = {"table": jax.ShapeDtypeStruct((10**6, 16), jnp.float32), "w": jnp.ones(16)}
+    tx = accumax.partition_tables("table", tables=accumax.adagrad(0.1, rowwise=True), dense=optax.sgd(1.0))
+    step = make_step(batch_grad(loss, sparse="table", microbatch_size=size), tx)
+    assert scratch(step, params, jax.eval_shape(tx.init, params), jnp.ones((16, 4), int), donate=(0, 1)) < 10**6
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [accumax.adagrad(0.1), accumax.adamw(0.1), optax.adamw(0.1), optax.lion(0.1), optax.sgd(0.1, 0.9, nesterov=True)],
+    ids=["adagrad", "adamw", "optax adamw", "lion", "nesterov"],
+)
+def test_behind_barrier_for_gathered_rows(inner):
+    """The gather would be repeated after the scatter, from a copy of the table or of its state."""
+    tx, table = accumax.sparse_rows(inner), jnp.zeros((100_000, 8))
+    grads = accumax.RowSparse(jnp.arange(64), jnp.ones((64, 8)), len(table))
+    assert scratch(stepper(tx), table, tx.init(table), grads, donate=(0, 1)) < 10 * grads.values.nbytes
+
+
+def test_behind_barrier_for_a_checkpoint():
+    """For an H100, a checkpoint that a sink has entered would no longer recompute."""
+
+    @jax.checkpoint
+    def block(table, x, ids):
+        return jnp.sin(jnp.tanh(table[ids] + x) @ table.T) @ table
+
+    def loss(tables, ids):
+        x = jnp.zeros((*ids.shape, 16))
+        for table in tables:
+            x = block(table, x, ids)
+        return x.sum(axis=(1, 2))
+
+    tables, ids = [jax.ShapeDtypeStruct((4096, 16), jnp.float32)] * 8, jax.ShapeDtypeStruct((2, 4096), jnp.int32)
+    plain = jax.grad(lambda tables, ids: loss(tables, ids[:1]).mean())
+    assert scratch(batch_grad(loss, microbatch_size=1), tables, ids) < 1.2 * scratch(plain, tables, ids)
+
+
+def test_behind_barrier_for_unpack():
+    """The tiers of the split would be merged into one concatenation of every gradient, which is slow to compile."""
+    packed = accumax.pack([jnp.ones(128)] * 128)
+    loss = lambda packed: sum(jnp.sum(x ** (i % 3 + 2)) for i, x in enumerate(packed.unpack()))
+    widest = max(x.operands for x in Program(compiled(jax.grad(loss), packed)).everywhere("concatenate"))
+    assert widest <= 32
+
+
+@on_a_cpu
+def test_sharded_like():
+    """Every device would compute all the chosen examples."""
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    w, x = jax.device_put(
+        (np.ones((16, 16), "f"), np.ones((128, 16), "f")), (NamedSharding(mesh, P()), NamedSharding(mesh, P("data")))
+    )
+    grad_fn = batch_grad(lambda w, x: jnp.tanh(x @ w).sum(axis=1), select=accumax.hardest(32), microbatch_size=32)
+    assert Program(compiled(grad_fn, w, x)).operations() <= (128 + 2 * 32) * 2 * 16 * 16 / 4
