@@ -52,16 +52,12 @@ def test_read_before_written(loss, size):
     assert scratch(step, params, jax.eval_shape(tx.init, params), jnp.ones((16, 4), int), donate=(0, 1)) < 10**6
 
 
-@pytest.mark.parametrize(
-    "inner",
-    [accumax.adagrad(0.1), accumax.adamw(0.1), optax.adamw(0.1), optax.lion(0.1), optax.sgd(0.1, 0.9, nesterov=True)],
-    ids=["adagrad", "adamw", "optax adamw", "lion", "nesterov"],
-)
-def test_behind_barrier_for_gathered_rows(inner):
-    """The gather would be repeated after the scatter, from a copy of the table or of its state."""
-    tx, table = accumax.sparse_rows(inner), jnp.zeros((100_000, 8))
-    grads = accumax.RowSparse(jnp.arange(64), jnp.ones((64, 8)), len(table))
-    assert scratch(stepper(tx), table, tx.init(table), grads, donate=(0, 1)) < 10 * grads.values.nbytes
+def test_behind_barrier_for_gathered_rows():
+    """For an H100, the gathered state would take a third buffer as large as the gradient."""
+    table, tx = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), accumax.sparse_rows(accumax.adagrad(0.1))
+    grad = jax.eval_shape(lambda: accumax.RowSparse(jnp.zeros(81_920, int), jnp.zeros((81_920, 64)), 10**6))
+    buffers = scratch(stepper(tx), table, jax.eval_shape(tx.init, table), grad, donate=(0, 1)) / (81_920 * 64 * 4)
+    assert buffers < (2.5 if ON_A_GPU else 1.4)
 
 
 def test_behind_barrier_for_a_checkpoint():

@@ -40,7 +40,7 @@ def gather(x: PyTree, rows: RowSparse) -> PyTree:
     if x is None:
         return None
     found = where_rows(is_row(rows), take_rows(x, rows.ids)[:, None])  # For the middle axis, see `_sum_duplicates`.
-    # Without the barrier XLA repeats the gather in later kernels, and copies the table to keep it readable.
+    # Without the barrier, XLA's GPU back end gives the rows one more buffer than it needs.
     return behind_barrier(found)[:, 0]
 
 

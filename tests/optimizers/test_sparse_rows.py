@@ -116,6 +116,18 @@ def test_a_bare_optimizer_names_the_remedy(name):
         train(getattr(accumax, name)(0.1), [RowSparse([0], jnp.ones((1, 3)), 6)], TABLE)
 
 
+@pytest.mark.counts
+@pytest.mark.parametrize(
+    "inner",
+    [accumax.adagrad(0.1), accumax.adamw(0.1), optax.adamw(0.1), optax.lion(0.1), optax.sgd(0.1, 0.9, nesterov=True)],
+    ids=["adagrad", "adamw", "optax adamw", "lion", "nesterov"],
+)
+def test_neither_the_table_nor_its_state_is_copied(inner):
+    tx, table = sparse_rows(inner), jnp.zeros((100_000, 8))
+    grads = RowSparse(jnp.arange(64), jnp.ones((64, 8)), len(table))
+    assert scratch(stepper(tx), table, tx.init(table), grads, donate=(0, 1)) < 10 * grads.values.nbytes
+
+
 TILED = {
     "adagrad": (accumax.adagrad(0.1), True),
     "rowwise": (accumax.adagrad(0.1, rowwise=True), True),
