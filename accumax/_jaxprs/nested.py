@@ -1,5 +1,6 @@
 """Equations that hold programs of their own: how to find those, and how to run a call or a scan with another body."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -125,5 +126,19 @@ class Scan(NamedTuple):
             return (list(result.values[:count]), result.carry), (list(result.values[count:]), result.each)
 
         start, xs = ([given.values[i] for i in which] for which in (self.carried, self.scanned))
-        (last, carry), (stacked, each) = lax.scan(step, (start, given.carry), (xs, given.each), **self.options)
+        with _differentiable_scans():
+            (last, carry), (stacked, each) = lax.scan(step, (start, given.carry), (xs, given.each), **self.options)
         return Trip([*last, *stacked], carry, each)
+
+
+@contextlib.contextmanager
+def _differentiable_scans() -> Iterator[None]:
+    """The scan that the flag `jax_scan3` turns on has no reverse mode yet, so one that is rebuilt is of the old kind."""
+    if not jax.config.values.get("jax_scan3"):
+        yield
+        return
+    jax.config.update("jax_scan3", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_scan3", True)

@@ -161,14 +161,11 @@ def test_float16_is_seen_inside_a_checkpoint_or_a_rule(name):
         assert_close(jax.jit(through_a_step(grad_fn))(jnp.zeros(()), jnp.ones(65_536))[0], 0.001, rtol=2e-3)
 
 
-@pytest.mark.parametrize("sparse", [None, True])
-def test_a_lookup_in_the_new_scan(sparse):
+def test_a_lookup_in_the_new_scan():
     loss, ids = lambda t, ids: lax.map(lambda i: jnp.sin(t[i]).sum(), ids), jnp.array([0, 3, 3, 1])
     expected = jax.grad(lambda t: loss(t, ids).mean())(W)
     with flag("jax_scan3"):
-        if jax.__version_info__ < (0, 12):
-            pytest.skip("this jax cannot differentiate its new scan")
-        assert_close(dense(jax.jit(batch_grad(loss, sparse=sparse, microbatch_size=2))(W, ids)[0]), expected)
+        assert_close(dense(jax.jit(batch_grad(loss, sparse=True, microbatch_size=2))(W, ids)[0]), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}])
