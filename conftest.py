@@ -36,6 +36,11 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(accumax=accumax, jax=jax, jnp=jnp, optax=optax)
 
 
+def pytest_ignore_collect(collection_path):
+    """Its modules import NNX, which may not work on this jax, and they have no doctests."""
+    return collection_path.name == "_nnx" or None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(call):
     """Skip a page or a doctest that imports NNX, where NNX itself does not import."""

@@ -12,6 +12,7 @@ nav:
   - Guide:
       - accumulation.md
       - losses.md
+      - loops.md
       - making-it-fit.md
       - hard-examples.md
       - optimizers.md

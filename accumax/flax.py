@@ -1,11 +1,13 @@
 """Flax support. Importing this module also lets `flax.serialization` store a `Packed` and a `HardPool`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from accumax._base.checks import check_function
 from accumax._base.trees import Argument, PyTree, TreeDef
@@ -28,7 +30,9 @@ except ModuleNotFoundError as error:
 if TYPE_CHECKING:
     from flax import nnx
 
-__all__ = ["TrainState", "module_grad"]
+__all__ = ["TrainState", "module_grad", "module_step"]
+
+Result = TypeVar("Result")
 
 
 class TrainState(train_state.TrainState):
@@ -70,8 +74,13 @@ def module_grad(
 ) -> GradFn:
     """Return `batch_grad` for an NNX module, as `nnx.value_and_grad` is `jax.value_and_grad` for one.
 
-    The module's random streams and batch statistics move on in place, from microbatch to microbatch. Call the result
-    under `nnx.jit`, and give its gradients to `nnx.Optimizer.update`.
+    Random streams, batch statistics and whatever else the loss writes to move on in place, from microbatch to
+    microbatch: in the module, and in any `nnx.Rngs` or other module among the arguments after the batch. Give the
+    result to `module_step`, or call it under `nnx.jit` and give its gradients to `nnx.Optimizer.update`.
+
+    Every microbatch sees the differentiated variables as they were before the call, and the last one's write to them
+    is kept. A variable that the loss creates or reshapes, as `sow` does, is kept if the batch is not cut, and otherwise
+    gets a warning.
 
     Args:
         loss_fn: `loss_fn(module, batch, *args)`.
@@ -93,45 +102,107 @@ def module_grad(
     if "has_state" in batch_grad_options:
         raise TypeError("module_grad takes no has_state=: the state is the module's own. Leave it out.")
     options = batch_grad(loss_fn, has_state=True, **batch_grad_options)
-    return _ModuleGrad(cast(BatchGrad, options).options, wrt)
+    from flax import nnx
+
+    return _ModuleGrad(cast(BatchGrad, options).options, nnx.Param if wrt is None else wrt)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _ModuleGrad(GradientFunction):
-    """The loss of its options still takes the module."""
+    """The loss of its options still takes the module.
+
+    NNX lags behind new releases of JAX, and the rest of this file must not wait for it. So it is imported late.
+    """
 
     wrt: "nnx.filterlib.Filter"
 
-    def as_call(
-        self, params: PyTree, batch: PyTree, args: Sequence[Argument], keywords: Mapping[str, Argument]
-    ) -> Call:
-        from flax import nnx  # It lags behind new releases of JAX, and the rest of this module must not wait for it.
+    def with_call(
+        self,
+        use: Callable[[Call], Result],
+        params: PyTree,
+        batch: PyTree,
+        args: Sequence[Argument],
+        keywords: Mapping[str, Argument],
+    ) -> Result:
+        from accumax._nnx.modules import with_pure_call
 
-        if "state" in keywords:
-            raise TypeError("The function of module_grad takes no state=: the state is the module's own. Leave it out.")
-        # Frozen parameters do not change, so they need not be carried from microbatch to microbatch.
-        graph, params, frozen, state = nnx.split(params, nnx.Param if self.wrt is None else self.wrt, nnx.Param, ...)
-        paths = set(nnx.to_flat_state(state).paths)
-
-        def pure_loss(
-            params: PyTree, batch: PyTree, frozen: PyTree, *args: Argument, state: PyTree, **key: PyTree
-        ) -> PyTree:
-            copy = nnx.merge(graph, params, frozen, state, copy=True)
-            result = self.options.loss_fn(copy, batch, *args, **key)
-            new_state = nnx.filter_state(nnx.state(copy), lambda path, _: path in paths)
-            return *(result if isinstance(result, tuple) else [result]), new_state
-
-        options = dataclasses.replace(self.options, loss_fn=pure_loss)
-        return Call.of(options, params, batch, (frozen, *args), {**keywords, "state": state})
+        return with_pure_call(lambda call, _: use(call), self.options, self.wrt, params, batch, args, keywords)
 
     def __call__(
         self, module: "nnx.Module", batch: PyTree, *args: Argument, **keywords: Argument
     ) -> tuple[PyTree, GradInfo]:
-        from flax import nnx
+        from accumax._nnx.modules import Objects, with_pure_call
 
-        grads, info = gradient(self.as_call(module, batch, args, keywords), BatchMean())
-        nnx.update(module, info.state)
-        return grads, dataclasses.replace(info, state=None)
+        def differentiate(call: Call, objects: Objects) -> tuple[PyTree, GradInfo]:
+            grads, info = gradient(call, BatchMean())
+            objects.update(info.state)
+            return grads, dataclasses.replace(info, state=None)
+
+        return with_pure_call(differentiate, self.options, self.wrt, module, batch, args, keywords)
+
+
+class _ModuleStep(Protocol):
+    def __call__(
+        self,
+        module: "nnx.Module",
+        optimizer: "nnx.Optimizer",
+        batch: PyTree,
+        /,
+        *args: Argument,
+        flush: ArrayLike = False,
+        extra_args: Mapping[str, Argument] | None = None,
+        **grad_fn_keywords: Argument,
+    ) -> GradInfo: ...
+
+
+def module_step(grad_fn: GradFn) -> _ModuleStep:
+    """Return `make_step` for an NNX module and the stock `nnx.Optimizer`.
+
+    Both move on in place, to the state that this would give, but with no second gradient and no stored update::
+
+        grads, info = grad_fn(module, batch, *args, **grad_fn_keywords)
+        optimizer.update(module, grads, weight=info.weight, value=info.loss, flush=flush, **extra_args)
+
+    Args:
+        grad_fn: What `module_grad` returned.
+
+    Returns:
+        A function `(module, optimizer, batch, *args, flush=False, extra_args=None, **grad_fn_keywords)` that returns
+        the `GradInfo`. Put it under `nnx.jit`, and donate the first two arguments.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, accumax.accumulate(optax.sgd(1.0), every_k=4), wrt=nnx.Param)
+        >>> grad_fn = module_grad(lambda model, x: model(x).mean(), mean_over="examples", microbatch_size=2)
+        >>> step = nnx.jit(module_step(grad_fn), donate_argnums=(0, 1))
+        >>> info = step(model, optimizer, jnp.ones((8, 3)), flush=True)
+        >>> model.bias[...].tolist()
+        [-1.0]
+    """
+    if not isinstance(grad_fn, _ModuleGrad):
+        raise TypeError(
+            f"grad_fn={grad_fn!r} does not take an NNX module. Pass what module_grad returned, with no nnx.jit or "
+            "other wrapper around it; for a tree of parameters, use accumax.make_step."
+        )
+    from accumax._nnx.modules import with_pure_call
+    from accumax._nnx.step import check_optimizer, step_in_place
+
+    def step(
+        module: "nnx.Module",
+        optimizer: "nnx.Optimizer",
+        batch: PyTree,
+        /,
+        *args: Argument,
+        flush: ArrayLike = False,
+        extra_args: Mapping[str, Argument] | None = None,
+        **grad_fn_keywords: Argument,
+    ) -> GradInfo:
+        check_optimizer(optimizer, module, grad_fn.wrt)
+        use = functools.partial(step_in_place, optimizer=optimizer, flush=flush, extra=extra_args or {})
+        return with_pure_call(use, grad_fn.options, optimizer.wrt, module, batch, args, grad_fn_keywords)
+
+    return step
 
 
 def _children(node: PyTree) -> tuple[dict[str, PyTree], TreeDef]:

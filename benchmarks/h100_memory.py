@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.stages import Compiled
 
 import accumax
+import accumax.flax
 from benchmarks import h100_target, training, transformer
 from benchmarks.harness import Row, Table, Tree, peak_bytes, sized
 from benchmarks.hlo import Program
@@ -41,6 +43,26 @@ def compile_step(way: Training, params: Tree, examples: int) -> Compiled:
     return h100_target.compile_for_one(way.step, *args, donate=(0, 1))
 
 
+def compile_module_step(params: Tree) -> Compiled:
+    class Model(nnx.Module):
+        def __init__(self, params: Tree) -> None:
+            self.params = nnx.data(jax.tree.map(nnx.Param, params))
+
+    def create(params: Tree) -> tuple[Model, nnx.Optimizer]:
+        return (model := Model(params)), nnx.Optimizer(model, accumax.accumulate(own_adamw(), 4), wrt=nnx.Param)
+
+    def loss_fn(model: Model, batch: transformer.Batch) -> jax.Array:
+        return transformer.mean_loss(nnx.as_pure(model.params), batch)
+
+    def step(objects: Tree, batch: transformer.Batch) -> Tree:
+        accumax.flax.module_step(grad_fn)(*objects, batch)
+        return objects
+
+    grad_fn = accumax.flax.module_grad(loss_fn, mean_over=transformer.real_tokens, microbatch_size=1)
+    batch = transformer.batch_shapes(4, sized(128, 8))
+    return h100_target.compile_for_one(step, jax.eval_shape(create, params), batch, donate=(0,))
+
+
 def run() -> Iterator[Table]:
     h100_target.prepare()
     single, half = transformer.shapes(**SIZES), transformer.shapes(**SIZES, dtype=jnp.bfloat16)
@@ -58,6 +80,8 @@ def run() -> Iterator[Table]:
             if form == "scanned":
                 kernels = Program(compiled).on_every_call, Program(compiled).everywhere
                 row["kernels outside loops"], row["in all"] = (len(x("fusion", "custom-call")) for x in kernels)
+    name = "module_step, NNX, and accumulate"
+    rows[name] = {"": name, "scanned": peak_bytes(compile_module_step(single)) / count}
     yield Table(
         f"H100: peak bytes a parameter of a step, {count / 1e6:.0f}M parameters, clip and AdamW", list(rows.values())
     )

@@ -60,19 +60,9 @@ def loss_fn(model: Classifier, batch: Images, key: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(model(batch.pixels, key), batch.labels)
 
 
-def build_step(size: int) -> Callable[..., Array]:
+def build_step(size: int) -> Callable[..., accumax.GradInfo]:
     grad_fn = accumax.flax.module_grad(loss_fn, microbatch_size=size, axis_name="data")
-
-    @nnx.jit
-    def train_step(
-        model: Classifier, optimizer: nnx.Optimizer, batch: Images, weights: Array, key: Array, last: bool
-    ) -> Array:
-        grads, info = grad_fn(model, batch, weights=weights, key=key)
-        # The last window of an epoch is short, and its last batch partly padding. The weights keep its mean exact.
-        optimizer.update(model, grads, weight=info.weight, value=info.loss, flush=last)
-        return info.loss
-
-    return train_step
+    return nnx.jit(accumax.flax.module_step(grad_fn), donate_argnums=(0, 1))
 
 
 @nnx.jit
@@ -97,10 +87,9 @@ def train(flags: argparse.Namespace, images: Images, held_out: Images) -> Classi
     size = flags.batch_size
     if flags.memory_budget:
         rows = np.zeros(devices * size, int)
-        batch = jax.device_put((Images(images.pixels[rows], images.labels[rows]), np.float32(rows)), P("data"))
-        size = cli.size_within(
-            flags.memory_budget, build_step, size, model, optimizer, *batch, jax.random.key(0), False
-        )
+        batch, weights = jax.device_put((Images(images.pixels[rows], images.labels[rows]), np.float32(rows)), P("data"))
+        keywords = {"weights": weights, "key": jax.random.key(0), "flush": False}
+        size = cli.size_within(flags.memory_budget, build_step, size, model, optimizer, batch, **keywords)
     train_step = build_step(size)
 
     settings = {"--batch-size": flags.batch_size, "--seed": flags.seed, "devices": devices}
@@ -113,9 +102,11 @@ def train(flags: argparse.Namespace, images: Images, held_out: Images) -> Classi
             batches = padded_batches(order, devices * flags.batch_size)[step % per_epoch :]
             for rows, weights in cli.progress(batches, "step", leave=False):
                 step += 1
-                batch = jax.device_put((Images(images.pixels[rows], images.labels[rows]), weights), P("data"))
+                batch, weights = jax.device_put((Images(images.pixels[rows], images.labels[rows]), weights), P("data"))
                 key = jax.random.fold_in(jax.random.key(flags.seed), step)
-                cli.finite(train_step(model, optimizer, *batch, key, step % per_epoch == 0))
+                # An epoch's last window is short, and its last batch partly padding. The weights keep its mean exact.
+                info = train_step(model, optimizer, batch, weights=weights, key=key, flush=step % per_epoch == 0)
+                cli.finite(info.loss)
                 if step % flags.checkpoint_every == 0 or step == flags.epochs * per_epoch:
                     checkpoints.save(step)
             print(

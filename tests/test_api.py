@@ -66,6 +66,7 @@ Negatives(indices, scores, valid)
 Triplets(indices, losses, valid)
 make_step(grad_fn, tx, *, in_place=True)
 stochastic_rounding(inner, *, seed=0)
+flax.module_step(grad_fn)
 """.strip().splitlines()
 
 
@@ -99,7 +100,7 @@ def test_the_check_notices_a_break(changed):
 def test_the_public_names():
     assert set(accumax.__all__) == {re.match(r"\w+", line)[0] for line in SIGNATURES} - {"flax"} | {"Selector"}
     assert {name for name in vars(accumax) if not name.startswith("_")} == {*accumax.__all__, "flax"}
-    assert accumax.flax.__all__ == ["TrainState", "module_grad"]
+    assert accumax.flax.__all__ == ["TrainState", "module_grad", "module_step"]
 
 
 @pytest.mark.parametrize("line", SIGNATURES, ids=lambda line: line.partition("(")[0])
@@ -154,6 +155,7 @@ def test_attributes():
         ("_optimizers", {"_containers", "_jaxprs"}),
         ("_selection", {"_containers"}),
         ("_gradients", {"_containers", "_jaxprs", "_selection"}),
+        ("_nnx", {"_jaxprs", "_gradients", "_step"}),
         ("_step", {"_containers", "_jaxprs", "_selection", "_gradients", "_accumulation", "_optimizers"}),
     ],
 )

@@ -11,7 +11,7 @@ import optax
 from accumax._accumulation.gate import Updates
 from accumax._base.abstract import match_type, match_types
 from accumax._base.checks import known, warn
-from accumax._base.nesting import call_with_extras
+from accumax._base.nesting import call_with_extras, states_with
 from accumax._base.trees import Argument, PyTree, is_absent
 from accumax._containers.gradients import Gradients
 from accumax._containers.row_sparse import is_sparse, merged
@@ -89,6 +89,9 @@ def _update(
     is_optax_window = isinstance(getattr(tx.update, "__self__", None), optax.MultiSteps)
     if is_optax_window and known(extras.given.get("flush", False)) != 0:
         warn("optax.MultiSteps ignores flush=, so its window stays open. Use accumax.MultiSteps or accumax.accumulate.")
+    # A line search takes the gradient a second time. Inside a window it must be the window's, which is given there.
+    if "value_fn" in extras.given and "grad" not in extras.given and not states_with(state, "mini_step"):
+        extras = Extras({**extras.given, "grad": grads}, {*extras.offered, "grad"})
     update = functools.partial(optax.with_extra_args_support(tx).update, grads, state, params)
     updates, new_state = call_with_extras(update, state, *extras)
     return updates, match_types(new_state, state)

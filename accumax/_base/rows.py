@@ -10,17 +10,21 @@ from accumax._base.sharding import explicit_sharding, mesh_of, typed_spec, with_
 from accumax._base.trees import PyTree
 
 
-def batch_size(batch: PyTree, name: str = "batch") -> int:
-    """Return the leading size that all leaves share."""
-    shapes = {name + jax.tree_util.keystr(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(batch)}
-    sizes = {shape[:1] for shape in shapes.values()}
-    if len(sizes) != 1 or sizes == {()}:
-        listed = ", ".join(f"{path} has shape {shape}" for path, shape in shapes.items()) or "it has no leaves"
+def leading_size(batch: PyTree) -> int | None:
+    """Return the leading size that all leaves share, if there is one."""
+    sizes = {jnp.shape(x)[:1] for x in jax.tree.leaves(batch)}
+    return sizes.pop()[0] if len(sizes) == 1 and sizes != {()} else None
+
+
+def batch_size(batch: PyTree, name: str = "batch", advice: str = "") -> int:
+    if (size := leading_size(batch)) is None:
+        pairs = jax.tree.leaves_with_path(batch)
+        listed = ", ".join(f"{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(x)}" for path, x in pairs)
         raise ValueError(
-            f"Every leaf of {name} needs the same leading size, one entry for each example, but {listed}. "
-            "Pass what the examples share as a further argument."
+            f"Every leaf of {name} needs the same leading size, one entry for each example, but "
+            f"{listed or 'it has no leaves'}. Pass what the examples share as a further argument.{advice}"
         )
-    return sizes.pop()[0]
+    return size
 
 
 def explicit_row_devices(x: Array) -> int:

@@ -1,15 +1,26 @@
 """The aux of a loss: which of its leaves are metrics, and their values over the whole batch."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from accumax._base.checks import check_choice
+from accumax._base.axes import Axes
+from accumax._base.checks import check_choice, warn
 from accumax._base.metrics import REDUCTIONS, Reduction, reduce_metric
+from accumax._base.rows import batch_size
 from accumax._base.trees import Path, PyTree, TreeDef, describe, describe_all, flatten_named, is_absent, prefixes
-from accumax._gradients.microbatches import check_per_example
+from accumax._gradients.microbatches import check_per_example, leaves_that_grow
+
+_NOT_PER_EXAMPLE = (
+    "If it is a metric, name it in aux_reduction. If it is the model's state, as BatchNorm's running averages are, "
+    "return it last, with has_state=True."
+)
+# A per-example leaf gets a warning from this many elements an example, and this many times the batch's own.
+_LARGE, _TIMES_THE_BATCH = 8192, 8
 
 
 def named_reductions(aux_reduction: PyTree) -> dict[Path, Reduction]:
@@ -26,10 +37,10 @@ def reduction_at(named: Mapping[Path, Reduction], path: Path) -> Reduction | Non
 class AuxLayout(NamedTuple):
     treedef: TreeDef
     reductions: dict[Path, Reduction | None]  # None for a per-example leaf.
+    pooled: Mapping[Path, Axes]  # The axes along which the loss has itself combined the devices' values of a leaf.
 
     @classmethod
-    def of(cls, aux: PyTree, named: Mapping[Path, Reduction], size: int, doubled: Callable[[], PyTree]) -> "AuxLayout":
-        """Sort the leaves of the aux of `size` examples. `doubled` gives the aux of twice as many."""
+    def of(cls, aux: PyTree, named: Mapping[Path, Reduction], pooled: Mapping[Path, Axes]) -> "AuxLayout":
         leaves, treedef = flatten_named(aux)
         if unknown := [path for path in named if not any(path in prefixes(leaf) for leaf in leaves)]:
             raise ValueError(
@@ -40,14 +51,36 @@ class AuxLayout(NamedTuple):
         for path, x in leaves.items():
             if not is_absent(x):
                 reductions[path] = reduction_at(named, path) or (None if jnp.ndim(x) else "mean")
-        if doubtful := [path for path, how in reductions.items() if how and size in jnp.shape(leaves[path])]:
-            larger = flatten_named(doubled())[0]
-            if grown := [path for path in doubtful if jnp.shape(larger[path]) != jnp.shape(leaves[path])]:
-                raise ValueError(
-                    f"aux_reduction covers {describe_all(grown, 'aux')}, which is per-example. Reduce it over the "
-                    "examples in loss_fn, or let aux_reduction name only the metrics."
+        return cls(treedef, reductions, pooled)
+
+    def check(self, aux: PyTree, batch: PyTree, aux_of: Callable[[PyTree], PyTree], is_joined: bool) -> None:
+        """Refuse a leaf that would be taken for the wrong kind, because one of its sizes happens to be the batch's."""
+        size, leaves = batch_size(batch), flatten_named(aux)[0]
+        metrics = [path for path, how in self.reductions.items() if how and size in jnp.shape(leaves[path])]
+        joined = [path for path, how in self.reductions.items() if is_joined and not (how or is_absent(leaves[path]))]
+        if not (metrics or joined) or not size or (grown := leaves_that_grow(aux_of, batch, aux)) is None:
+            return
+        if wrong := [path for path in metrics if path in grown]:
+            raise ValueError(
+                f"aux_reduction covers {describe_all(wrong, 'aux')}, which is per-example. Reduce it over the "
+                "examples in loss_fn, or let aux_reduction name only the metrics."
+            )
+        if wrong := [path for path in joined if path not in grown]:
+            raise ValueError(
+                f"{describe_all(wrong, 'aux')} has shape {jnp.shape(leaves[wrong[0]])} for any number of examples, so "
+                f"it is not per-example. {_NOT_PER_EXAMPLE}"
+            )
+
+    def warn_of_large_leaves(self, aux: PyTree, batch: PyTree) -> None:
+        own = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(batch))
+        for path, x in flatten_named(aux)[0].items():
+            is_per_example = not (self.reductions[path] or is_absent(x))
+            if is_per_example and (each := math.prod(x.shape[1:])) >= max(_LARGE, _TIMES_THE_BATCH * own):
+                warn(
+                    f"{describe(path, 'aux')} has {each:,} elements for each example, as logits do. It is kept for the "
+                    "whole batch, which undoes what microbatches save. Return what you compute from it instead: a "
+                    "metric such as the accuracy, or the predictions."
                 )
-        return cls(treedef, reductions)
 
     @property
     def counts_examples(self) -> bool:
@@ -63,8 +96,17 @@ class AuxLayout(NamedTuple):
         leaves = flatten_named(aux)[0]
         per_example = {path: x for path, x in leaves.items() if not self.reductions[path]}
         for path, x in per_example.items():
-            check_per_example(describe(path, "aux"), x, size, "If it is a metric, name it in aux_reduction.")
+            check_per_example(describe(path, "aux"), x, size, _NOT_PER_EXAMPLE)
         return per_example, {path: jnp.asarray(x) for path, x in leaves.items() if self.reductions[path]}
+
+    def counted_once(self, metrics: Mapping[Path, Array]) -> dict[Path, Array]:
+        """Keep a sum that the loss has already taken over devices on the first of them alone."""
+
+        def on_first(path: Path, x: Array) -> Array:
+            axes = self.pooled.get(path) if self.reductions[path] == "sum" else None
+            return jnp.where(lax.axis_index(axes) == 0, x, jnp.zeros_like(x)) if axes else x
+
+        return {path: on_first(path, x) for path, x in metrics.items()}
 
     def reduce(self, parts: Mapping[Path, Array], weights: Array, *, only_weighted: bool) -> dict[Path, Array]:
         reductions: dict[Path, Reduction] = {path: how for path, how in self.reductions.items() if how}

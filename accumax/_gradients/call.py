@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from accumax._base.axes import Axes
+from accumax._base.axes import Axes, are_unbound
 from accumax._base.checks import warn
 from accumax._base.metrics import Reduction
-from accumax._base.rows import batch_size
+from accumax._base.rows import batch_size, leading_size
 from accumax._base.trees import Argument, Path, PyTree, find_nodes, is_instance_of
 from accumax._containers.per_tensor import Mask
 from accumax._selection.selectors import Selector
@@ -19,6 +19,10 @@ from accumax._selection.selectors import Selector
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
 
 _KEYWORDS = ("weights", "scores", "key", "select_key", "state")
+_RAGGED = (
+    " A batch that cannot be cut, such as a graph, needs a mean_over that counts and no microbatch_size; see the "
+    'recipes "Graphs and other ragged batches" and "Time-major data".'
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +50,7 @@ class Call:
     model: PyTree  # The parameters as they were given, with their leaves that are not arrays.
     batch: PyTree
     args: Sequence[Argument]
+    shares_out_batch: bool  # The batch is that of all devices along `axis_name`, as it is outside a `shard_map`.
     weights: ArrayLike | None = None
     scores: ArrayLike | None = None
     key: PyTree = None
@@ -61,16 +66,22 @@ class Call:
                 f"grad_fn got {name}=, which is none of {', '.join(_KEYWORDS)}. To give it to the loss, write "
                 f"batch_grad(functools.partial(loss_fn, {name}=...)), or pass it by position after the batch."
             )
-        call = cls(options, model, batch, args, **keywords)
+        call = cls(options, model, batch, args, are_unbound(options.axes), **keywords)
         call._check()
         return call
 
     @property
     def size(self) -> int:
-        return batch_size(self.batch)
+        return batch_size(self.batch, advice=_RAGGED)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the leaves of the batch have no leading size in common, and need none."""
+        is_cut = self.options.microbatch_size is not None or self.shares_out_batch
+        return callable(self.options.mean_over) and not is_cut and leading_size(self.batch) is None
 
     def _check(self) -> None:
-        options, size = self.options, self.size
+        options, size = self.options, 1 if self.is_ragged else self.size
         if self.weights is not None and (shape := jnp.asarray(self.weights).shape)[:1] != (size,):
             raise ValueError(f"weights has shape {shape} for {size} examples. Pass shape ({size}, ...).")
         if self.scores is not None and options.select is None:

@@ -11,7 +11,7 @@ from accumax._base.axes import AxisName, as_axes, vary
 from accumax._base.checks import check_function, is_traced, static_count, warn
 from accumax._base.dtypes import is_inexact, is_narrow, widen
 from accumax._base.rows import batch_size
-from accumax._base.trees import Argument, PyTree
+from accumax._base.trees import Argument, PyTree, describe_all, flatten_named, is_absent
 from accumax._gradients.devices import device_keys, on_each_device
 from accumax._gradients.microbatches import (
     Microbatch,
@@ -20,6 +20,7 @@ from accumax._gradients.microbatches import (
     check_per_example,
     check_repeatable,
     key_argument,
+    leaves_that_grow,
 )
 from accumax._gradients.model_state import check_counters, next_state, own_state, shared_state
 from accumax._jaxprs.nested import equations, kind
@@ -74,9 +75,7 @@ def chunked(
             result = fn(params, part, *args, **keywords, **({"state": state} if has_state else {}))
             if has_state and not (isinstance(result, tuple) and len(result) == 2):
                 raise TypeError(f"fn returned {jax.tree.structure(result)}. With has_state, return (outputs, state).")
-            outputs, new_state = result if has_state else (result, None)
-            check_per_example("The result of fn", outputs, batch_size(part), "Reduce over examples outside chunked.")
-            return outputs, new_state
+            return result if has_state else (result, None)
 
         def arguments(microbatch: Microbatch, state: PyTree) -> tuple[PyTree, dict[str, PyTree], PyTree]:
             return microbatch.of(batch), key_argument(microbatch.own(key)), state
@@ -85,8 +84,13 @@ def chunked(
         # Tracing finds all that could be differentiated: the parameters, the arguments and what `fn` closes over.
         samples = {n: microbatches.first._replace(size=n) for n in microbatches.sizes()}
         traced = {n: trace(encode, *arguments(x, state)) for n, x in samples.items()}
+        for n, x in traced.items():
+            check_per_example("The result of fn", x.types[0], n, "Reduce over examples outside chunked.")
         if axes:
             check_counters(traced[microbatches.first.size], batch)
+        outputs, (part, *others) = traced[microbatches.first.size].types[0], arguments(microbatches.first, state)
+        if microbatches.number > 1 and len(jax.tree.leaves(outputs)) > 1:
+            _check_all_grow(lambda part: encode(part, *jax.tree.map(lambda x: x, others))[0], part, outputs)
         encoders = {n: x.closure_converted() for n, x in traced.items()}
         widened = {id(x): widen(x) for x in jax.tree.leaves(encoders) if is_traced(x) and is_narrow(x)}
 
@@ -122,3 +126,14 @@ def chunked(
         return (outputs, state) if has_state else outputs
 
     return apply
+
+
+def _check_all_grow(fn: Callable[[PyTree], PyTree], batch: PyTree, outputs: PyTree) -> None:
+    """Refuse statistics beside the outputs, which pass for per-example where one of their sizes is the chunk's."""
+    grown = leaves_that_grow(fn, batch, outputs)
+    leaves = [path for path, x in flatten_named(outputs)[0].items() if not is_absent(x)]
+    if grown is not None and (fixed := [path for path in leaves if path not in grown]):
+        raise ValueError(
+            f"{describe_all(fixed, 'The result of fn')} has the same shape for any number of examples, so it is not "
+            "per-example. If it is the model's state, return (outputs, state), with has_state=True."
+        )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from accumax._base.axes import are_unbound, vary, varying_axes
+from accumax._base.axes import vary, varying_axes
 from accumax._base.dtypes import is_inexact, storage_dtype
 from accumax._base.sharding import typed_spec
 from accumax._base.static import arrays_of
@@ -81,8 +81,6 @@ class WindowSum:
     keeps_devices_apart: ClassVar[bool] = True
     sums: Arrays
     others: BatchMean
-    # Inside the user's own `shard_map`, the sums have an axis over devices and a gradient has none.
-    axes_are_bound: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, call: Call, sums: Arrays, others: BatchMean) -> "WindowSum":
@@ -95,7 +93,7 @@ class WindowSum:
             return not is_absent(param) and is_inexact(param) and own == (jnp.shape(param), typed_spec(param))
 
         fitting = {path: x for path, x in sums.items() if path not in tables and fits(leaves.get(path), x)}
-        return cls(fitting, others, axes_are_bound=not are_unbound(axes))
+        return cls(fitting, others)
 
     @property
     def in_place(self) -> bool:
@@ -112,4 +110,5 @@ class WindowSum:
 
         others = {path: x for path, x in totals.items() if path not in self.sums}
         sums = with_device_axis({path: totals[path] for path in self.sums})
-        return sums | (others if self.axes_are_bound else with_device_axis(others))
+        # Inside the user's own `shard_map`, the sums have an axis over devices and a gradient has none.
+        return sums | (with_device_axis(others) if plan.loss.call.shares_out_batch else others)

@@ -1,12 +1,14 @@
 """The user's loss function: how it is called, and what it must return."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from accumax._base.axes import vary
 from accumax._base.checks import check_scalar
 from accumax._base.dtypes import is_inexact, widen
 from accumax._base.rows import batch_size
@@ -42,6 +44,21 @@ class Loss:
     leaves: dict[Path, PyTree]  # Of the parameters.
     treedef: TreeDef
     tables: dict[Path, Table]  # Those of them that are marked sparse.
+
+    @classmethod
+    def of(
+        cls, call: Call, leaves: Mapping[Path, PyTree], treedef: TreeDef, tables: Collection[Path], shards: Arrays
+    ) -> "Loss":
+        """Return the loss as one device sees it. `shards` are its own rows of some of the tables."""
+        axes = call.options.axes
+
+        def own(x: PyTree) -> Array:
+            # Unmarked, a parameter's gradient would be summed over devices after every microbatch.
+            return vary(jnp.asarray(x), axes if is_inexact(x) else ())
+
+        sharded = {path: Table.of_shard(x, path, axes) for path, x in shards.items()}
+        leaves = {path: sharded[path].array if path in sharded else jax.tree.map(own, x) for path, x in leaves.items()}
+        return cls(call, leaves, treedef, {path: Table(leaves[path], path) for path in tables} | sharded)
 
     @property
     def params(self) -> PyTree:

@@ -17,7 +17,7 @@ from accumax._base.axes import Axes
 from accumax._base.checks import warn
 from accumax._base.dtypes import is_key
 from accumax._base.rows import explicit_row_devices, join_runs, row_devices, split_runs, take_rows, whole_rows
-from accumax._base.trees import PyTree
+from accumax._base.trees import Path, PyTree, flatten_named
 from accumax._base.xla import kept_as_loop
 from accumax._containers.gradients import refuse_overwritten
 
@@ -127,6 +127,19 @@ def check_per_example(name: str, tree: PyTree, size: int, remedy: str) -> None:
                 f"{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(x)} for {size} examples, but must be "
                 f"per-example, of shape ({size}, ...). {remedy}"
             )
+
+
+def leaves_that_grow(fn: Callable[[PyTree], PyTree], batch: PyTree, result: PyTree) -> set[Path] | None:
+    """Return the leaves of `result`, which is `fn(batch)`, that have another shape for twice as many examples.
+
+    Return None if `fn` does not take that many, as one that has the size of its batch built in does not.
+    """
+    try:
+        larger = jax.eval_shape(lambda: fn(jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)))
+    except Exception:  # The user's own assertion is as likely as an error of JAX's.
+        return None
+    old, new = (flatten_named(jax.tree.map(lambda x: str(jnp.shape(x)), tree))[0] for tree in (result, larger))
+    return {path for path in old if old[path] != new.get(path)}
 
 
 def check_repeatable(microbatches: Microbatches, axes: Axes, params: PyTree, args: PyTree) -> None:

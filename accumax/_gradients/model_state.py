@@ -18,11 +18,13 @@ _FAR = 2**31
 def next_state(new: PyTree, old: PyTree, counts: Array | bool = True) -> PyTree:
     """A microbatch that is all padding leaves statistics alone. Counters and keys move on regardless."""
 
-    def choose(new: Array, old: Array) -> Array:
+    def choose(old: Array | None, new: PyTree) -> PyTree:
+        if old is None:  # A loss that is called only once may fill such a place.
+            return new
         new = match_type(new, old)
         return jnp.where(counts, new, old) if is_inexact(old) else new
 
-    return jax.tree.map(choose, new, old)
+    return jax.tree.map(choose, old, new, is_leaf=lambda x: x is None)
 
 
 def next_streams(new: PyTree, old: PyTree) -> PyTree:

@@ -69,12 +69,15 @@ def make_plan(loss: Loss, examples: Examples, key: PyTree, state: PyTree) -> Pla
     sample = Inputs(cut(first)[0], first.own(key), state)
     probe = Probe.of(loss, sample)
 
-    def doubled_aux() -> PyTree:
-        return Probe.of(
-            loss, sample._replace(batch=jax.tree.map(lambda x: jnp.concatenate([x, x]), sample.batch))
-        ).types.aux
+    def aux_of(batch: PyTree) -> PyTree:
+        return loss({}, sample._replace(batch=batch)).aux
 
-    aux = AuxLayout.of(probe.types.aux, options.aux_reduction, first.size, doubled_aux)
+    # Per-example results of several calls are joined, and those of an example of no weight are zeroed.
+    is_joined = microbatches.number > 1 or loss.call.shares_out_batch or examples.weights is not None
+    aux = AuxLayout.of(probe.types.aux, options.aux_reduction, probe.pooled_aux(sample.batch, options.axes))
+    aux.check(probe.types.aux, sample.batch, aux_of, is_joined)
+    if microbatches.number > 1:
+        aux.warn_of_large_leaves(probe.types.aux, sample.batch)
     plan = Plan(loss, examples, microbatches, cut, probe, aux, _whole_weight(loss, examples, microbatches, probe))
     _check(plan, sample)
     return plan

@@ -30,12 +30,13 @@ class Summary(NamedTuple):
 def pool(plan: Plan, choice: Choice, totals: Totals) -> tuple[Summary, PerExample]:
     """Return the summary, and the per-example results: of this device's examples, or of all the chosen."""
     axes, state, per_example = plan.axes, totals.state, choice.in_order(totals.per_example)
+    own = totals.per_microbatch._replace(metrics=plan.aux.counted_once(totals.per_microbatch.metrics))
     # Gathering these few numbers leaves a call that closes no window with no all-reduce.
-    parts = jax.tree.map(lambda x: gather_all(x, axes), totals.per_microbatch)
+    parts = jax.tree.map(lambda x: gather_all(x, axes), own)
     loss = jnp.where(choice.has_diverged, jnp.nan, average(parts.loss.sum(), plan.weight / plan.unit))
     metrics = plan.aux.reduce(parts.metrics, parts.weight, only_weighted=plan.examples.has_stand_ins)
     if axes:
-        state = shared_state(state, plan.loss.call.state, totals.per_microbatch.weight.sum(), plan.weight, axes)
+        state = shared_state(state, plan.loss.call.state, own.weight.sum(), plan.weight, axes)
         if choice.selection is not None:  # A chosen example is zeros on every device but its own.
             per_example = sum_over_devices(per_example, axes)
     aux = plan.aux.join(dict.fromkeys(per_example.aux) | metrics)

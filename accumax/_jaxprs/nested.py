@@ -133,7 +133,7 @@ class Scan(NamedTuple):
 
 @contextlib.contextmanager
 def _differentiable_scans() -> Iterator[None]:
-    """The scan that the flag `jax_scan3` turns on has no reverse mode yet, so one that is rebuilt is of the old kind."""
+    """The scan of the flag `jax_scan3` has no reverse mode yet, so one that is rebuilt is of the old kind."""
     if not jax.config.values.get("jax_scan3"):
         yield
         return

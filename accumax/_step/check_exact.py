@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from accumax._base.axes import are_unbound, device_count
+from accumax._base.axes import device_count
 from accumax._base.dtypes import is_inexact
 from accumax._base.trees import Argument, PyTree, describe, flatten_named, is_absent
 from accumax._containers.row_sparse import RowSparse, is_sparse
@@ -15,6 +15,7 @@ from accumax._gradients.call import Call
 from accumax._gradients.destination import BatchMean
 from accumax._gradients.grad_fn import GradientFunction, gradient
 from accumax._gradients.info import GradFn, GradInfo
+from accumax._gradients.ragged import as_one_example
 from accumax._jaxprs.tracing import trace
 from accumax._step.whole_batch import Compared, WholeBatch, on_one_device
 
@@ -53,7 +54,11 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
             f"grad_fn={grad_fn!r} cannot be run on a whole batch. Pass what batch_grad or module_grad returned, with "
             "no jax.jit or other wrapper around it."
         )
-    call = _with_several_microbatches(grad_fn.as_call(params, batch, args, grad_fn_keywords))
+    grad_fn.with_call(_check, params, batch, args, grad_fn_keywords)
+
+
+def _check(call: Call) -> None:
+    call = as_one_example(call) if call.is_ragged else _with_several_microbatches(call)
     grads, info = _as_configured(call)
     whole = WholeBatch(call, info.selection)
     if not all(np.isfinite(x).all() for x in (*whole.results.grads, whole.results.loss)):
@@ -91,7 +96,7 @@ def _with_several_microbatches(call: Call) -> Call:
 
 
 def _as_configured(call: Call) -> tuple[PyTree, GradInfo]:
-    axes = () if are_unbound(call.options.axes) else call.options.axes
+    axes = () if call.shares_out_batch else call.options.axes
     traced = trace(on_one_device(lambda: gradient(call, BatchMean(always_sums=True)), axes))
     return jax.jit(lambda fn: fn())(traced.closure_converted())
 
@@ -144,6 +149,10 @@ def _causes(call: Call) -> Iterator[str]:
             "The loss is a mean over tokens, and mean_over counts something else, which makes a mean of means. Count "
             'what the loss divides by, as in mean_over=lambda batch: batch["mask"].sum().'
         )
+        yield (
+            "The loss has several terms that divide by different counts, so that no one mean_over is right. See the "
+            'recipe "Terms with different denominators".'
+        )
     if call.options.coupled:
         yield (
             "A function inside chunked takes statistics of its examples, as BatchNorm does, and sees only a chunk of "
@@ -151,11 +160,20 @@ def _causes(call: Call) -> Iterator[str]:
         )
     else:
         yield (
-            "The examples are coupled: they see each other, through in-batch negatives, batch statistics or a balance "
-            "term, and a microbatch, a selection or weights= changes what they see. Pass coupled=True, and put "
-            "accumax.chunked around the encoder."
+            "The examples are coupled: they see each other, through in-batch negatives or a balance term, and a "
+            "microbatch, a selection or weights= changes what they see. Pass coupled=True, and put accumax.chunked "
+            "around the encoder."
+        )
+        yield (
+            "The loss normalises something over the batch, such as advantages. See the recipe "
+            '"A normalisation over the batch", or for the model\'s own statistics "BatchNorm and dropout in Linen".'
+        )
+        yield (
+            "The leading axis of the batch is not its examples, or the loss reads data that it was not given. See the "
+            'recipes "Time-major data", "Graphs and other ragged batches" and "A loss that closes over its batch".'
         )
     yield (
-        f"Dropout{' (key= was given)' if call.key is not None else ''} draws other masks for a microbatch. "
-        "That does no harm, but hides other causes: turn it off for this check."
+        f"Dropout{' (key= was given)' if call.key is not None else ''} draws other masks for a microbatch. That does "
+        "no harm, but hides other causes: turn it off for this check. For noise that cannot be turned off, see the "
+        'recipe "Noise that is part of the loss".'
     )

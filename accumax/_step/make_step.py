@@ -1,6 +1,6 @@
 """`make_step`: gradient, accumulation and optimizer joined into one step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import jax
@@ -21,7 +21,7 @@ from accumax._containers.gradients import Gradients, refuse_overwritten
 from accumax._gradients.aux_metrics import reduction_at
 from accumax._gradients.call import Call
 from accumax._gradients.destination import BatchMean, WindowSum
-from accumax._gradients.grad_fn import BatchGrad, gradient
+from accumax._gradients.grad_fn import BatchGrad, GradientFunction, gradient
 from accumax._gradients.info import GradFn, GradInfo
 from accumax._step.apply_gradients import OVERWRITE_REMEDY, apply_to_model
 
@@ -77,6 +77,8 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
     """
     check_function("grad_fn", grad_fn, "accumax.batch_grad(loss_fn)")
     checked_transform("tx", tx)
+    if isinstance(grad_fn, GradientFunction) and not isinstance(grad_fn, BatchGrad):
+        raise TypeError("grad_fn is from module_grad, and takes an NNX module. Use accumax.flax.module_step(grad_fn).")
 
     def step(
         params: PyTree,
@@ -91,7 +93,7 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
         refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
         update = Update(tx, opt_state, flush, dict(extra_args or {}))
         if isinstance(grad_fn, BatchGrad):
-            return take_step(grad_fn.as_call(params, batch, args, grad_fn_keywords), update, in_place)
+            return take_step(Call.of(grad_fn.options, params, batch, args, grad_fn_keywords), update, in_place)
         grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
         if not isinstance(info, GradInfo):
             raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
@@ -117,29 +119,33 @@ class Update(NamedTuple):
         return Extras(offered | self.extra, set(offered) - set(self.extra))
 
 
-def take_step(call: Call, update: Update, in_place: bool = True) -> tuple[PyTree, optax.OptState, GradInfo]:
-    """Return the parameters, the state and the info after one step."""
-    window = windowed(update.tx)
-    dtype = window.storage.dtype if isinstance(window, Accumulation) else None
-    mean = BatchMean(in_place, dtype and wide(dtype))
-    if isinstance(window, Accumulation) and _shares_devices(window, call.options.axes):
-        return _step_into_window(call, update, window, mean)
-    grads, info = gradient(call, mean)
-    extras = update.extras(info, call.options.aux_reduction)
-    return *apply_to_model(update.tx, grads, update.state, call.model, extras), info
-
-
-def _step_into_window(
-    call: Call, update: Update, window: Accumulation, mean: BatchMean
+def take_step(
+    call: Call,
+    update: Update,
+    in_place: bool = True,
+    operands: Callable[[PyTree, GradInfo], tuple[PyTree, PyTree]] | None = None,
 ) -> tuple[PyTree, optax.OptState, GradInfo]:
-    destination = WindowSum.of(call, window.open_sums(update.state, update.extra), mean)
+    """Return the parameters, the state and the info after one step.
+
+    `operands(grads, info)` returns the gradients and the model that the optimizer gets, if they are not the call's.
+    """
+    window = window if isinstance(window := windowed(update.tx), Accumulation) else None
+    destination = BatchMean(in_place, window and window.storage.dtype and wide(window.storage.dtype))
+    if window and _shares_devices(window, call.options.axes):
+        destination = WindowSum.of(call, window.open_sums(update.state, update.extra), destination)
+
     grads, info = gradient(call, destination)
-    params, extra = trainable(call.model), update.extras(info, call.options.aux_reduction).given
+    grads, model = operands(grads, info) if operands else (grads, call.model)
+    extras = update.extras(info, call.options.aux_reduction)
+    if not (window and isinstance(destination, WindowSum)):
+        return *apply_to_model(update.tx, grads, update.state, model, extras), info
+
+    params, is_shared = trainable(model), bool(call.options.axes)
     added = window.add(
-        Gradients(grads, params), update.state, extra, added=destination.sums, shared_weight=bool(call.options.axes)
+        Gradients(grads, params), update.state, extras.given, added=destination.sums, shared_weight=is_shared
     )
     params, state = window.close(added, Applying(params, update.state))[1]
-    return as_model(params, call.model), state, info
+    return as_model(params, model), state, info
 
 
 def _shares_devices(window: Accumulation, axes: Axes) -> bool:

@@ -237,3 +237,59 @@ def test_chunked_carries_batch_statistics_once():
 def test_an_error_names_the_option_that_would_help(loss_fn, options, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         batch_grad(loss_fn, **options)(1.0, jnp.ones((4, 3)), **keywords)
+
+
+@pytest.mark.parametrize("size", [8, 4])
+def test_batch_statistics_in_the_aux_are_refused_whatever_their_size(size):
+    model, x = linen.BatchNorm(use_running_average=False), normal(0, 16, 4)
+    variables = model.init(jax.random.key(0), x)
+    apply = lambda params, x: model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
+    with pytest.raises(ValueError, match=r"aux\['batch_stats'\].*has_state=True"):
+        batch_grad(apply, has_aux=True, microbatch_size=size)(variables["params"], x)
+    with pytest.raises(ValueError, match="per-example"):
+        chunked(apply, size)(variables["params"], x)
+
+
+def test_a_loss_that_takes_only_one_size_keeps_its_per_example_aux():
+    loss = lambda w, x: (w * x, x.reshape(2, 1))
+    assert batch_grad(loss, has_aux=True, microbatch_size=2)(1.0, jnp.arange(4.0))[1].aux.ravel().tolist() == [
+        0,
+        1,
+        2,
+        3,
+    ]
+
+
+def test_logits_in_the_aux_get_a_warning():
+    def loss(w, tokens, kept):
+        logits = w[tokens]
+        return logits.sum(axis=(1, 2)), {"logits": kept(logits)}
+
+    grad_fn, w, tokens = batch_grad(loss, has_aux=True, microbatch_size=2), jnp.ones((4, 1024)), jnp.ones((4, 16), int)
+    jax.eval_shape(lambda: grad_fn(w, tokens, lambda logits: logits.argmax(axis=-1)))
+    with pytest.warns(UserWarning, match=r"aux\['logits'\] has 16,384 elements.*Return what you compute from it"):
+        jax.eval_shape(lambda: grad_fn(w, tokens, lambda logits: logits))
+
+
+def test_a_metric_that_the_loss_has_summed_over_devices_counts_once():
+    def loss(w, x):
+        total = jax.lax.psum(x.sum(), "data")
+        return w * x, {"pooled": total, "own": x.sum(), "rows": len(x), "share": x.sum() / total}
+
+    grad_fn = batch_grad(loss, has_aux=True, aux_reduction="sum", axis_name="data", microbatch_size=4)
+    found = jax.pmap(lambda x: grad_fn(1.0, x)[1].aux, "data", devices=jax.devices("cpu")[:2])(np.ones((2, 8)))
+    assert {name: x[0] for name, x in found.items()} == {"pooled": 16, "own": 16, "rows": 16, "share": 2}
+
+
+@BOTH_WAYS
+def test_a_ragged_batch_that_is_not_cut(way):
+    def loss(w, graph):
+        pooled = jax.ops.segment_sum(w * graph["nodes"], jnp.arange(10) // 5, 2)
+        return jnp.square(pooled - graph["labels"]).mean(), {"nodes": graph["nodes"], "top": pooled.max()}
+
+    graph, count = {"nodes": normal(0, 10), "labels": jnp.ones(2), "id": 7}, lambda graph: len(graph["labels"])
+    grads, info = jax.jit(way(grad_fn := batch_grad(loss, has_aux=True, mean_over=count)))(0.5, graph)
+    assert_close((info.weight, (grads, info.aux)), (2, jax.grad(loss, has_aux=True)(0.5, graph)))
+    accumax.check_exact(grad_fn, 0.5, graph)
+    with pytest.raises(ValueError, match="Graphs and other ragged batches"):
+        batch_grad(loss, has_aux=True, mean_over=count, microbatch_size=1)(0.5, graph)

@@ -9,8 +9,8 @@ import pytest
 
 import accumax
 from accumax import accumulate, batch_grad
-from accumax.flax import module_grad
-from tests.helpers import assert_close, needs_nnx, nnx, normal
+from accumax.flax import module_grad, module_step
+from tests.helpers import ADAMW, assert_close, needs_nnx, nnx, normal, peak
 
 X = normal(0, 8, 3)
 
@@ -130,3 +130,149 @@ def test_equinox_batch_statistics_move_from_microbatch_to_microbatch():
 
     info = eqx.filter_jit(batch_grad(loss, has_state=True, microbatch_size=4))(model, X, state=state)[1]
     assert_close(jax.tree.leaves(info.state), jax.tree.leaves(loss(model, X[4:], loss(model, X[:4], state)[1])[1]))
+
+
+@needs_nnx
+def test_rngs_and_other_modules_among_the_arguments_are_state():
+    def loss(model, x, rngs, others):
+        outputs = nnx.Dropout(0.5)(model(others["norm"](x)), rngs=rngs)
+        return jnp.square(outputs).mean(axis=1) * others["gain"], outputs == 0
+
+    model, rngs, norm = (
+        nnx.Linear(3, 64, rngs=nnx.Rngs(0)),
+        nnx.Rngs(1),
+        nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(2)),
+    )
+    grad_fn = nnx.jit(module_grad(loss, has_aux=True, microbatch_size=4))
+    (grads, first), (_, second) = (grad_fn(model, X, rngs, {"norm": norm, "gain": 2.0}) for _ in range(2))
+    assert len(np.unique(np.concatenate([first.aux, second.aux]), axis=0)) == 16
+    assert (rngs.default.count[...], set(grads)) == (4, {"kernel", "bias"})
+    assert_close(norm.mean[...], (X[:4].mean(axis=0) * 5 + X[4:].mean(axis=0) * 10) / 16)
+
+
+def writer(sows=False):
+    class Writer(nnx.Module):
+        def __init__(self):
+            self.w, self.calls = nnx.Param(jnp.array([3.0, 0, 4])), nnx.Param(jnp.zeros(()))
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            self.w[...] /= jax.lax.stop_gradient(jnp.linalg.norm(self.w[...]))
+            if sows:
+                self.seen = nnx.Intermediate(x.sum(axis=0))
+            return jnp.sin(x @ self.w[...]).mean()
+
+    return Writer()
+
+
+@needs_nnx
+@pytest.mark.parametrize("size", [None, 2])
+def test_writes_to_parameters_are_kept(size):
+    ours, theirs, wrt, loss = (
+        writer(size is None),
+        writer(size is None),
+        nnx.PathContains("w"),
+        lambda model, x: model(x),
+    )
+    grads, _ = nnx.jit(module_grad(loss, wrt=wrt, mean_over="examples", microbatch_size=size))(ours, X)
+    assert_close(grads, nnx.grad(loss, argnums=nnx.DiffState(0, wrt))(theirs, X))
+    theirs.calls[...] *= 8 // (size or 8)
+    assert_close(nnx.state(ours), nnx.state(theirs))
+
+
+@needs_nnx
+def test_a_variable_that_microbatches_create_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"makes or reshapes module\['seen'\].*Return it in the aux"):
+        module_grad(lambda model, x: model(x), mean_over="examples", microbatch_size=2)(writer(sows=True), X)
+
+
+def stacked(layers, width):
+    """Scanned layers under `nnx.remat`, whose transforms hand every parameter back."""
+
+    class Stacked(nnx.Module):
+        def __init__(self):
+            self.embedding = nnx.Embed(64, width, rngs=nnx.Rngs(0))
+            make = nnx.vmap(lambda key: nnx.Linear(width, width, rngs=nnx.Rngs(key)))
+            self.layers, self.dropout = (
+                make(jax.random.split(jax.random.key(0), layers)),
+                nnx.Dropout(0.1, rngs=nnx.Rngs(1)),
+            )
+
+        def __call__(self, ids):
+            layer = nnx.remat(lambda x, linear: x + jnp.tanh(linear(x)))
+            x = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(self.embedding(ids), self.layers)
+            losses = jnp.square(self.dropout(x)).mean(axis=1)
+            return losses, {"worst": losses.max()}
+
+    return Stacked()
+
+
+@needs_nnx
+@pytest.mark.parametrize("sparse", [None, "embedding"])
+def test_module_step_equals_the_gradient_and_then_the_stock_update(sparse):
+    rows = {"sparse": sparse, "max_rows": 24} if sparse else {}
+    inner = accumax.sparse_rows(accumax.adamw(0.1, state_bits=8))
+    tx = accumulate(inner, 3, metrics={"worst": "max"}, **rows)
+    grad_fn = module_grad(
+        lambda model, ids: model(ids), has_aux=True, aux_reduction="max", microbatch_size=4, sparse=sparse
+    )
+
+    def by_two_calls(model, optimizer, ids, flush, weights):
+        grads, info = grad_fn(model, ids, weights=weights)
+        optimizer.update(model, grads, weight=info.weight, value=info.loss, flush=flush, metrics=info.aux)
+
+    def trained(step):
+        optimizer = nnx.Optimizer(model := stacked(2, 64), tx, wrt=nnx.Param)
+        for i in range(4):
+            step(model, optimizer, jnp.arange(8) * i, flush=i == 3, weights=jnp.arange(8.0) + i)
+        counts = optimizer.step[...], accumax.update_count(optimizer), model.dropout.rngs.count[...]
+        return nnx.state(model, nnx.Param), accumax.last_window(optimizer), counts
+
+    found = trained(nnx.jit(module_step(grad_fn), donate_argnums=(0, 1)))
+    assert_close(found, trained(nnx.jit(by_two_calls)), rtol=1e-2, atol=1e-2)
+    assert found[2] == (4, 2, 8)
+
+
+@needs_nnx
+def test_module_step_updates_what_the_loss_wrote():
+    loss, wrt, results = lambda model, x: model(x), nnx.PathContains("w"), []
+    for ours in (True, False):
+        optimizer = nnx.Optimizer(model := writer(), optax.sgd(0.1), wrt=wrt)
+        if ours:
+            nnx.jit(module_step(module_grad(loss, mean_over="examples", microbatch_size=4)))(model, optimizer, X)
+        else:
+            optimizer.update(model, nnx.grad(loss)(model, X))
+        results.append(model.w[...])
+    assert_close(*results)
+
+
+@needs_nnx
+@pytest.mark.counts
+def test_module_step_keeps_one_gradient():
+    def create():
+        model = stacked(64, 1024)
+        return model, nnx.Optimizer(model, accumulate(ADAMW, 4), wrt=nnx.Param)
+
+    graph, state = nnx.split(nnx.eval_shape(create))
+    step = module_step(module_grad(lambda model, ids: model(ids)[0], microbatch_size=1))
+
+    def pure(state, ids):
+        step(*(objects := nnx.merge(graph, state)), ids)
+        return nnx.state(objects)
+
+    assert peak(pure, state, jnp.arange(4), donate=(0,)) < 17 * 64 * 1024**2
+
+
+@needs_nnx
+def test_the_two_steps_name_each_other():
+    loss, model = lambda model, x: model(x).sum(axis=1), nnx_model()
+    with pytest.raises(TypeError, match=r"accumax\.flax\.module_step"):
+        accumax.make_step(module_grad(loss), optax.sgd(1.0))
+    with pytest.raises(TypeError, match=r"module_grad returned.*make_step"):
+        module_step(batch_grad(loss))
+    with pytest.raises(TypeError, match=r"Pass nnx\.Optimizer"):
+        module_step(module_grad(loss))(model, optax.sgd(1.0), X)
+    with pytest.raises(ValueError, match=r"\['kernel'\].*the same wrt="):
+        module_step(module_grad(loss, wrt=nnx.PathContains("bias")))(
+            model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param), X
+        )

@@ -49,7 +49,7 @@ UNEVEN = jax.tree.map(lambda x: x[jnp.array([0, 6, 1, 5])], TOKENS)
     ("grad_fn", "batch", "keywords", "cause"),
     [
         (batch_grad(scalar, mean_over="examples", microbatch_size=2), UNEVEN, {}, "mean of means"),
-        (batch_grad(scalar, mean_over="examples", microbatch_size=64), UNEVEN, {}, "mean of means"),
+        (batch_grad(scalar, mean_over="examples", microbatch_size=64), UNEVEN, {}, "Terms with different denominators"),
         (batch_grad(in_batch_softmax, microbatch_size=4), PAIRS | {"real": jnp.ones(16, bool)}, {}, "coupled=True"),
         (batch_grad(in_batch_softmax, select=hardest(3)), PAIRS | {"real": jnp.ones(16, bool)}, {}, "coupled=True"),
         (batch_grad(in_batch_softmax), PAIRS, {"weights": PAIRS["real"]}, "coupled=True"),

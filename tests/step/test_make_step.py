@@ -121,6 +121,22 @@ def test_a_transformation_gets_only_the_extras_that_it_takes(tx, needs_value, wr
     assert_close(step(params, wrap(tx).init(params), x)[0], expected)
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: tx, lambda tx: optax.chain(accumulate(tx, 2))], ids=["alone", "in a window in a chain"]
+)
+def test_a_line_search_takes_the_step_of_optax(wrap):
+    w, x, loss, tx = jnp.ones(2), normal(0, 4, 2), lambda w, x: jnp.square(x @ w - 3), optax.lbfgs()
+    value, grads = jax.value_and_grad(value_fn := lambda w: loss(w, x).mean())(w)
+    expected, _ = stepper(tx)(w, tx.init(w), grads, value=value, grad=grads, value_fn=value_fn)
+    step = functools.partial(
+        make_step(batch_grad(loss, microbatch_size=2), wrap(tx)), extra_args={"value_fn": value_fn}
+    )
+    carry, step = (w, wrap(tx).init(w)), jax.jit(step)
+    for part in [x] if wrap(tx) is tx else jnp.split(x, 2):
+        carry = step(*carry, part)[:2]
+    assert_close(carry[0], expected, rtol=1e-4)
+
+
 def test_extra_args_reach_the_optimizer():
     tx = accumulate(SGD, 1)
     step = make_step(batch_grad(jnp.multiply, microbatch_size=1), tx)
