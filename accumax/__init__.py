@@ -26,6 +26,7 @@ from accumax._step.check_exact import check_exact
 from accumax._step.convert_state import convert_state
 from accumax._step.fit_size import Fit, fit_size
 from accumax._step.make_step import make_step
+from accumax._step.split_by_length import split_by_length
 
 __version__ = "0.2.0"
 
@@ -65,6 +66,7 @@ __all__ = [
     "partition_tables",
     "random_hard",
     "sparse_rows",
+    "split_by_length",
     "stochastic_rounding",
     "update_count",
 ]

@@ -134,7 +134,7 @@ class _ModuleGrad(GradientFunction):
         from accumax._nnx.modules import Objects, with_pure_call
 
         def differentiate(call: Call, objects: Objects) -> tuple[PyTree, GradInfo]:
-            grads, info = gradient(call, BatchMean())
+            grads, info = gradient(call, BatchMean(self.options.accumulator_dtype))
             objects.update(info.state)
             return grads, dataclasses.replace(info, state=None)
 

@@ -7,8 +7,7 @@ from benchmarks.harness import Row, Table, peak_bytes, sized
 
 
 def run() -> Iterator[Table]:
-    # Where a step does not fit, XLA would try to recompute its way out, and use up the host's memory in trying.
-    h100_target.prepare("--xla_disable_hlo_passes=rematerialization")
+    h100_target.prepare(h100_target.NO_REMAT)
     params, rows = transformer.shapes(sized(34, 1), sized(4096, 512)), dict[str, Row]()
     for name, layout in list(layouts.LAYOUTS.items())[sized(0, 3) :]:
         mesh = h100_target.mesh_of(layout.sizes(8))

@@ -92,9 +92,11 @@ def run() -> Iterator[Table]:
         "bfloat16 weights, stochastic_rounding": (accumax.stochastic_rounding(own_adamw()), half),
         "8-bit moments and stochastic_rounding": (accumax.stochastic_rounding(own_adamw(state_bits=8)), half),
     }
-    peaks = {
-        name: peak_bytes(compile_step(fused(accumax.accumulate(tx, 4), 1), x, 4)) for name, (tx, x) in small.items()
-    }
+    steps = {name: (fused(accumax.accumulate(tx, 4), 1), x) for name, (tx, x) in small.items()}
+    smallest, dtype = small["8-bit moments and stochastic_rounding"][0], {"accumulator_dtype": jnp.bfloat16}
+    steps["the same, and a bfloat16 sum"] = fused(accumax.accumulate(smallest, 4, **dtype), 1), half
+    steps["the same, with no window"] = fused(smallest, 1, **dtype), half
+    peaks = {name: peak_bytes(compile_step(*step, 4)) for name, step in list(steps.items())[sized(0, -2) :]}
     yield Table(
         "H100: make_step with batch_grad and accumulate, and smaller state",
         [{"": name, "scanned": peak / count} for name, peak in peaks.items()],

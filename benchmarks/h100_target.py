@@ -39,6 +39,8 @@ TARGET = (
 )
 # Autotuning, CUB's sort and Triton's matmuls each need a real device at compile time.
 FLAGS = "--xla_gpu_autotune_level=0 --xla_gpu_enable_cub_radix_sort=false --xla_gpu_enable_triton_gemm=false"
+# Where a step does not fit, XLA would try to recompute its way out, and use up the host's memory in trying.
+NO_REMAT = "--xla_disable_hlo_passes=rematerialization"
 
 
 def prepare(flags: str = "") -> None:

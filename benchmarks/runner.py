@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks.harness import TINY, Table
 
 SUITES = ["accumulation", "steps", "gradients", "mining", "optimizers", "compilation", "sparse", "tables", "growth"]
-SUITES += ["devices", "quality", "selection"]
-H100_SUITES = ["h100", "h100_memory", "h100_devices"]
+SUITES += ["one_card", "ragged", "devices", "quality", "selection"]
+H100_SUITES = ["h100", "h100_memory", "h100_language_model", "h100_remat", "h100_devices"]
 DOCS = Path(__file__).parent.parent / "docs"
 
 

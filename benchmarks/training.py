@@ -17,7 +17,7 @@ Loss = Callable[[Tree, transformer.Batch], Array]
 
 class Training(NamedTuple):
     tx: optax.GradientTransformation
-    step: Callable[[Tree, optax.OptState, transformer.Batch], tuple[Tree, optax.OptState]]
+    step: Callable[..., tuple[Tree, optax.OptState]]
 
 
 def stock_adamw() -> optax.GradientTransformation:

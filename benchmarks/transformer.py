@@ -68,34 +68,39 @@ def random_batch(examples: int, length: int, vocabulary: int, seed: int = 0) -> 
     }
 
 
-def _normalize(x: Array) -> Array:
+def normalize(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-6)
 
 
 def _layer(x: Array, weights: dict[str, Array]) -> Array:
     weights = optax.tree.cast(weights, x.dtype)
-    heads = (_normalize(x) * weights["attention_gain"]) @ weights["attention_in"]
+    heads = (normalize(x) * weights["attention_gain"]) @ weights["attention_in"]
     query, key, value = jnp.unstack(heads.reshape(*x.shape[:2], -1, 3, HEAD), axis=3)
     x += jax.nn.dot_product_attention(query, key, value, is_causal=True).reshape(x.shape) @ weights["attention_out"]
-    return x + jax.nn.gelu((_normalize(x) * weights["mlp_gain"]) @ weights["mlp_in"]) @ weights["mlp_out"]
+    return x + jax.nn.gelu((normalize(x) * weights["mlp_gain"]) @ weights["mlp_in"]) @ weights["mlp_out"]
 
 
-def token_losses(params: Params, batch: Batch, dtype: DTypeLike = jnp.bfloat16, spec: P | None = None) -> Array:
-    """Return the loss of each token after the first. `spec` constrains the activations, as a sharded model does."""
+def logits(params: Params, tokens: Array, dtype: DTypeLike, spec: P | None = None) -> Array:
+    """`spec` constrains the activations, as a sharded model does."""
 
     @jax.checkpoint
     def layer(x: Array, weights: dict[str, Array]) -> tuple[Array, None]:
         return _layer(x if spec is None else jax.lax.with_sharding_constraint(x, spec), weights), None
 
     table = params["embedding"].astype(dtype)
-    x = table[batch["tokens"][:, :-1]]
+    x = table[tokens]
     if isinstance(params["layers"], dict):
         x, _ = jax.lax.scan(layer, x, params["layers"])
     else:
         for weights in params["layers"]:
             x, _ = layer(x, weights)
-    logits = (_normalize(x) @ table.T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
+    return (normalize(x) @ table.T).astype(jnp.float32)
+
+
+def token_losses(params: Params, batch: Batch, dtype: DTypeLike = jnp.bfloat16, spec: P | None = None) -> Array:
+    """Return the loss of each token after the first."""
+    tokens = batch["tokens"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits(params, tokens[:, :-1], dtype, spec), tokens[:, 1:])
 
 
 def real_tokens(batch: Batch) -> Array:

@@ -67,6 +67,8 @@ Triplets(indices, losses, valid)
 make_step(grad_fn, tx, *, in_place=True)
 stochastic_rounding(inner, *, seed=0)
 flax.module_step(grad_fn)
+split_by_length(batch, mask, max_tokens=4096, buckets=None, multiple_of=1)
+batch_grad(loss_fn, *, remat=False, accumulator_dtype=None)
 """.strip().splitlines()
 
 

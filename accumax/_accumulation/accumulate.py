@@ -7,7 +7,7 @@ import optax
 from jax.typing import DTypeLike
 
 from accumax._accumulation.accumulation import Accumulation
-from accumax._accumulation.accumulators import warn_of_narrow_sum
+from accumax._accumulation.accumulators import warn_of_overflow
 from accumax._accumulation.capacity import Capacity, MaxRows
 from accumax._accumulation.gate import Gate
 from accumax._accumulation.replicas import Replicas
@@ -25,7 +25,7 @@ from accumax._containers.per_tensor import Mask
 
 def accumulate(
     inner: optax.GradientTransformation,
-    every_k: EveryK,
+    every_k: EveryK | None,
     *,
     reduction: Literal["mean", "sum"] = "mean",
     accumulator_dtype: DTypeLike | None = None,
@@ -52,9 +52,11 @@ def accumulate(
 
     Args:
         inner: The transformation to run.
-        every_k: Calls in a window: an int, an array, or a schedule of the update count.
+        every_k: Calls in a window: an int, an array, or a schedule of the update count. With None, only a flush closes
+            it, or a buffer of rows that is full.
         reduction: `"sum"` leaves out the division.
-        accumulator_dtype: The dtype that the sum is kept in. By default float32, or the parameter's if wider.
+        accumulator_dtype: The dtype that the sum is kept in. By default float32, or the parameter's if wider. A
+            bfloat16 sum is rounded stochastically, so that a long window does not stall.
         skip_nonfinite: Give weight 0 to a batch whose gradient holds NaN or infinity.
         gate: `"loop"` runs `inner` only when a window closes. `"select"` has no branch: it runs `inner` on every call
             and drops the result. Both give the same numbers and state. `"auto"`, the default, chooses `"loop"`.
@@ -83,11 +85,12 @@ def accumulate(
         -1.0
     """
     inner = checks.checked_transform("inner", inner)
-    check_every_k("every_k", every_k)
+    if every_k is not None:
+        check_every_k("every_k", every_k)
     checks.check_choice("reduction", reduction, ("mean", "sum"))
     checks.check_choice("gate", gate, ("auto", "loop", "select"))
     check_storage_dtype("accumulator_dtype", accumulator_dtype)
-    warn_of_narrow_sum(accumulator_dtype, fixed_length(every_k), weighted=True)
+    warn_of_overflow(accumulator_dtype)
     check_metrics({} if metrics is None else metrics)
     capacity = Capacity(sparse, max_rows, grads_like, fixed_length(every_k))
     storage = Storage(Replicas(as_axes(axis_name)), accumulator_dtype, capacity)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from accumax._accumulation.accumulators import Accumulator, DenseSum, warn_of_missing_gradients
 from accumax._accumulation.gate import Gate, Updates, gated
-from accumax._accumulation.state import AccumulateState, has_open_window, kept_metrics
+from accumax._accumulation.state import AccumulateState, has_open_window, kept_metrics, rounding_seed
 from accumax._accumulation.storage import Storage
 from accumax._accumulation.tally import (
     AnyTally,
@@ -28,7 +28,7 @@ from accumax._accumulation.window_length import EveryK, window_is_full
 from accumax._base.abstract import match_type
 from accumax._base.average import average
 from accumax._base.checks import warn_of_near_misses
-from accumax._base.dtypes import is_narrow, scalar_dtype
+from accumax._base.dtypes import scalar_dtype
 from accumax._base.metrics import Reduction
 from accumax._base.nesting import as_wrapper_needs, refuse_outermost_inside, states_with
 from accumax._base.trees import Argument, Path, PyTree, flatten_named, is_absent
@@ -67,7 +67,7 @@ class Closed(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Accumulation(Windowed):
     inner: optax.GradientTransformationExtraArgs
-    every_k: EveryK
+    every_k: EveryK | None
     storage: Storage
     reduction: Literal["mean", "sum"]
     skip_nonfinite: bool
@@ -125,7 +125,7 @@ class Accumulation(Windowed):
             return {}
         self.storage.replicas.check_state(state.tally.weight_sum)
         sums = {path: x for path, x in flatten_named(state.grad_sum)[0].items() if not is_absent(x)}
-        return {path: zero_if(state.mini_step == 0, x) for path, x in sums.items() if not is_narrow(x)}
+        return {path: zero_if(state.mini_step == 0, x) for path, x in sums.items()}
 
     def add(
         self,
@@ -169,7 +169,7 @@ class Accumulation(Windowed):
                 if isinstance(old, DenseSum) and leaf.path in added:
                     trained[leaf.path] = old.holding(leaf.grad)
                 else:
-                    trained[leaf.path] = old.add(leaf, batch.scale)
+                    trained[leaf.path] = old.add(leaf, batch.scale, rounding_seed(state))
         return OpenWindow(
             trained, idle, replicas.on_first(tally, state.tally) if shared_weight else tally, grads, extra
         )
@@ -186,7 +186,9 @@ class Accumulation(Windowed):
 
     def _closes(self, window: OpenWindow, state: AccumulateState) -> Array:
         calls = optax.safe_increment(state.mini_step)
-        closes = window.flush | window_is_full("every_k", self.every_k, calls, state.gradient_step)
+        closes = window.flush
+        if self.every_k is not None:
+            closes |= window_is_full("every_k", self.every_k, calls, state.gradient_step)
         for accumulator in window.trained.values():
             closes |= accumulator.overflows()
         return closes

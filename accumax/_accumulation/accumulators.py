@@ -12,20 +12,18 @@ from accumax._accumulation.replicas import Replicas
 from accumax._base.abstract import match_type
 from accumax._base.average import average, weighted
 from accumax._base.checks import warn
-from accumax._base.dtypes import dtype_of, wide, widen
-from accumax._base.sharding import typed_spec, with_spec
+from accumax._base.dtypes import is_narrow
 from accumax._base.trees import Path, PyTree, describe_all
 from accumax._base.xla import zero_if
 from accumax._containers.gradients import Gradient, Gradients, Leaf
-from accumax._containers.row_sparse import is_sparse
-from accumax._containers.sums import weighted_rows
+from accumax._containers.sums import add_gradient
 
 
 class Accumulator(Protocol):
     """A weighted sum of gradients. It is a pytree, so that it can pass through the gate."""
 
-    def add(self, leaf: Leaf, scale: Array) -> Self:
-        """Return the sum with scale·grad added."""
+    def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
+        """Return the sum with scale·grad added. `seed` is for rounding one of half precision."""
         ...
 
     def overflows(self) -> Array | bool:
@@ -59,15 +57,12 @@ class DenseSum:
     # overwriting that costs a pass, and a copy unless XLA happens to run `apply_updates` first.
     is_stale: Array
     replicas: Replicas = dataclasses.field(metadata={"static": True})
+    divisor: Array | None = None  # Of a half-precision sum, whose mean would not fit in its buffer.
 
-    def add(self, leaf: Leaf, scale: Array) -> Self:
+    def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
         def add_to(total: Array, grad: PyTree) -> Array:
             leaf._replace(grad=grad).check_shapes(total)
-            if is_sparse(grad):
-                return weighted_rows(grad, scale) + zero_if(self.is_stale, widen(total))
-            term = weighted(jnp.asarray(grad).astype(wide(total.dtype, dtype_of(grad))), scale)
-            term = with_spec(term, typed_spec(total), total)  # The sum may be sharded more finely, as in ZeRO-1.
-            return jnp.where(self.is_stale, term, total.astype(term.dtype) + term)
+            return add_gradient(zero_if(self.is_stale, total), grad, scale, seed, leaf.path)
 
         return self.holding(self.replicas.each(add_to, self.total, leaf.grad))
 
@@ -78,10 +73,12 @@ class DenseSum:
         return False
 
     def divided(self, divisor: Array) -> Self:
+        if is_narrow(self.total):
+            return dataclasses.replace(self, divisor=divisor)
         return self.holding(average(self.total, divisor))  # This fuses with the addition before it.
 
     def gradient(self) -> Array:
-        return self.total
+        return self.total if self.divisor is None else weighted(self.total, average(jnp.ones(()), self.divisor))
 
     def closed(self, pooled: Gradient | None = None) -> Self:
         if not isinstance(pooled, Array):
@@ -93,21 +90,11 @@ class DenseSum:
         return jax.tree.map(lambda x: zero_if(self.is_stale, x), self.total)
 
 
-def warn_of_narrow_sum(dtype: DTypeLike | None, every_k: float | None, weighted: bool) -> None:
-    """Warn of a half-precision sum that will overflow, or round whole gradients away."""
-    if dtype is None or jnp.dtype(dtype).itemsize >= 4:
-        return
-    # A sum of k terms rounds the last of them by up to k·eps/2 of itself: a sixteenth at this length.
-    longest = int(1 / (8 * float(jnp.finfo(dtype).eps)))
-    if weighted and float(jnp.finfo(dtype).max) < 1e30:
+def warn_of_overflow(dtype: DTypeLike | None) -> None:
+    if dtype is not None and (largest := float(jnp.finfo(dtype).max)) < 1e30:
         warn(
-            f"accumulator_dtype={jnp.dtype(dtype)} overflows once the weighted sum of a window passes "
-            f"{float(jnp.finfo(dtype).max):,.0f}. Leave accumulator_dtype out."
-        )
-    elif every_k is None or every_k > longest:
-        warn(
-            f"accumulator_dtype={jnp.dtype(dtype)} rounds away much of each gradient in a window of more than "
-            f"{longest} calls. Use a fixed window that is no longer, or leave accumulator_dtype out."
+            f"accumulator_dtype={jnp.dtype(dtype)} overflows once the weighted sum of a window passes {largest:,.0f}. "
+            "Leave accumulator_dtype out, or use bfloat16."
         )
 
 

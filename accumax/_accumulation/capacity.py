@@ -44,7 +44,7 @@ class Capacity:
             )
         if self.every_k is None:
             raise ValueError(
-                "grads_like sizes a window of fixed length, but every_k is scheduled or traced. Give "
+                "grads_like sizes a window of fixed length, but every_k is scheduled, traced or None. Give "
                 "max_rows={pattern: rows} instead."
             )
 

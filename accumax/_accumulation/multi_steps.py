@@ -9,14 +9,14 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from accumax._accumulation.accumulators import warn_of_missing_gradients, warn_of_narrow_sum
+from accumax._accumulation.accumulators import warn_of_missing_gradients, warn_of_overflow
 from accumax._accumulation.gate import Updates, gated
 from accumax._accumulation.state import has_updated
 from accumax._accumulation.uses import Extras, Updating, Use, Windowed
 from accumax._accumulation.window_length import EveryK, check_every_k, fixed_length, window_is_full
 from accumax._base.abstract import match_type
 from accumax._base.average import add_weighted
-from accumax._base.checks import check_scalar, checked_transform
+from accumax._base.checks import check_scalar, checked_transform, warn
 from accumax._base.dtypes import check_storage_dtype, dtype_of, is_inexact, storage_dtype, wide
 from accumax._base.nesting import refuse_outermost_inside
 from accumax._base.sharding import initializer
@@ -61,7 +61,8 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
         opt = checked_transform("opt", opt)
         check_every_k("every_k_schedule", every_k_schedule)
         check_storage_dtype("accumulator_dtype", accumulator_dtype)
-        warn_of_narrow_sum(accumulator_dtype, fixed_length(every_k_schedule), weighted=not use_grad_mean)
+        warn_of_overflow(None if use_grad_mean else accumulator_dtype)
+        _warn_of_rounding(accumulator_dtype, fixed_length(every_k_schedule))
         mean = _RunningMean(opt, every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype)
         self = super().__new__(cls, initializer(mean.init), mean.update)
         self._mean = mean
@@ -157,4 +158,17 @@ class _RunningMean(Windowed):
                 acc_grads=jax.tree.map(match_type, grads.tree(means), state.acc_grads),
                 skip_state=jax.tree.map(match_type, skip_state, state.skip_state),
             ),
+        )
+
+
+def _warn_of_rounding(dtype: DTypeLike | None, every_k: float | None) -> None:
+    """Warn of a half-precision mean that, rounded to nearest as Optax's is, will lose whole gradients."""
+    if dtype is None or jnp.dtype(dtype).itemsize >= 4:
+        return
+    # A sum of k terms rounds the last of them by up to k·eps/2 of itself: a sixteenth at this length.
+    longest = int(1 / (8 * float(jnp.finfo(dtype).eps)))
+    if every_k is None or every_k > longest:
+        warn(
+            f"accumulator_dtype={jnp.dtype(dtype)} rounds away much of each gradient in a window of more than "
+            f"{longest} calls. Use accumulate, which rounds stochastically, or leave accumulator_dtype out."
         )

@@ -10,12 +10,11 @@ from jax import Array
 from accumax._accumulation.replicas import Replicas
 from accumax._base.average import average
 from accumax._base.checks import check_state_fits
-from accumax._base.dtypes import is_narrow
 from accumax._base.rows import put_rows
 from accumax._base.trees import Path, describe
 from accumax._containers.gradients import Gradient, Leaf
 from accumax._containers.row_sparse import RowSparse, distinct_rows, is_sparse, map_values, merged_sum
-from accumax._containers.sums import weighted_rows
+from accumax._containers.sums import add_gradient, weighted_rows
 
 
 class RowBufferState(NamedTuple):
@@ -48,7 +47,7 @@ class RowBuffer:
     spilled: RowSparse | None = None  # The rows of this call that did not fit.
     divisor: Array | float = 1.0
 
-    def add(self, leaf: Leaf, scale: Array) -> Self:
+    def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
         def append(buffer: tuple[Array, Array], grad: RowSparse) -> tuple[Array, Array, RowSparse]:
             (ids, values), grad = buffer, _checked_rows(leaf._replace(grad=grad), buffer[1], scale)
             places = self.state.used + jnp.arange(grad.ids.size, dtype=jnp.int32)
@@ -90,16 +89,11 @@ class RowSum:
     replicas: Replicas = dataclasses.field(metadata={"static": True})
     divisor: Array | float = 1.0
 
-    def add(self, leaf: Leaf, scale: Array) -> Self:
+    def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
         def add_to(state: RowSumState, grad: RowSparse) -> RowSumState:
             grad = _checked_rows(leaf._replace(grad=grad), state.row_values, scale)
             check_state_fits(describe(leaf.path), state.row_values.shape, grad.shape)
-            # In half precision, duplicates must be summed before they are rounded.
-            values = (
-                grad + state.row_values
-                if is_narrow(state.row_values)
-                else put_rows(state.row_values, grad.ids, grad.values, add=True)
-            )
+            values = add_gradient(state.row_values, grad, jnp.ones(()), seed, leaf.path)
             return RowSumState(put_rows(state.row_ids, grad.ids, grad.ids), values)
 
         return dataclasses.replace(self, state=self.replicas.each(add_to, self.state, leaf.grad))

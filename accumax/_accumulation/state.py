@@ -13,6 +13,7 @@ from accumax._accumulation.tally import AnyTally, MetricTally, Tally, parse_key,
 from accumax._base.average import average
 from accumax._base.metrics import Reduction
 from accumax._base.nesting import states_with
+from accumax._base.rounding import seed_of
 from accumax._base.trees import PyTree
 
 
@@ -43,6 +44,11 @@ class Window:
     """How many of its batches were skipped."""
     metrics: dict[str, Array] = dataclasses.field(default_factory=dict)
     """Its value for each name in the `metrics=` of `accumulate`."""
+
+
+def rounding_seed(state: AccumulateState) -> Array:
+    """Return what a half-precision sum is rounded by in the next call. It differs from call to call."""
+    return seed_of(state.gradient_step, state.mini_step)
 
 
 def has_open_window(state: optax.OptState) -> Array | bool:

@@ -29,9 +29,9 @@ def window_is_full(name: str, every_k: EveryK, batches: Array, updates: Array) -
     return batches >= length.astype(batches.dtype)
 
 
-def fixed_length(every_k: EveryK) -> float | None:
-    """Return the length of every window, or None if it is scheduled or traced."""
-    return None if callable(every_k) else known(every_k)
+def fixed_length(every_k: EveryK | None) -> float | None:
+    """Return the length of every window, or None if it is scheduled, traced or left to a flush."""
+    return None if every_k is None or callable(every_k) else known(every_k)
 
 
 def accumulation_steps(simulated_batch_size: int, batch_size: int, num_replicas: int = 1) -> int:

@@ -14,14 +14,14 @@ import optax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), jax.__file__, optax.__file__))
+"""The folders of the code that stands between a line of the user's and what it causes."""
+
 
 def warn(message: str) -> None:
     """Warn, and point at the nearest line that is the user's."""
-    libraries = tuple(
-        os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), jax.__file__, optax.__file__)
-    )
     files = [frame.filename for frame in reversed(traceback.extract_stack())]
-    warnings.warn(message, stacklevel=next((i for i, f in enumerate(files, 1) if not f.startswith(libraries)), 2))
+    warnings.warn(message, stacklevel=next((i for i, f in enumerate(files, 1) if not f.startswith(LIBRARIES)), 2))
 
 
 def warn_of_near_misses(who: str, given: Collection[str], known: Collection[str]) -> None:

@@ -1,7 +1,10 @@
 """Stochastic rounding, which keeps on average the changes that rounding to nearest would drop."""
 
+import functools
 import zlib
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -16,16 +19,23 @@ def _mix(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def noise_for(x: Array, seed: ArrayLike, path: Path) -> Array:
+def seed_of(*counters: ArrayLike) -> Array:
+    """Return a seed that differs if any of some integers does."""
+    return functools.reduce(lambda seed, x: _mix(seed) + jnp.asarray(x).astype(jnp.uint32), counters, jnp.uint32(1))
+
+
+def noise_for(x: Array, seed: ArrayLike, path: Path, *, of_value: bool = False) -> Array:
     """Return a number in [0, 1) for each element: a hash of its position, of `seed` and of the leaf's path.
 
     `jax.random` would store its bits, and take longer than the optimizer. A hash fuses into the kernel that uses it,
-    and gives the same numbers under any sharding.
+    and gives the same numbers under any sharding. With `of_value`, the bits of the float32 element are hashed too.
     """
     position = jnp.zeros((1,) * x.ndim, jnp.uint32)
     for axis, size in enumerate(x.shape):
         position = (position * jnp.uint32(size) if axis else position) + lax.broadcasted_iota(jnp.uint32, x.shape, axis)
     salt = _mix(_mix(jnp.asarray(seed).astype(jnp.uint32)) + jnp.uint32(zlib.crc32("/".join(path).encode())))
+    if of_value:
+        salt += lax.bitcast_convert_type(lax.stop_gradient(x), jnp.uint32) * jnp.uint32(0x27D4EB2F)
     return (_mix(position * jnp.uint32(0x9E3779B1) + salt) >> 8).astype(jnp.float32) * 2.0**-24
 
 
@@ -40,6 +50,7 @@ def _reciprocal(power_of_two: Array) -> Array:
     return lax.bitcast_convert_type(jnp.uint32(0x7F000000) - bits, jnp.float32)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def add_stochastically(x: Array, change: ArrayLike, dtype: DTypeLike, noise: Array) -> Array:
     """Return one of the two numbers of `dtype` around x + change, such that the mean is exact. All are float32."""
     limits = jnp.finfo(dtype)
@@ -51,3 +62,9 @@ def add_stochastically(x: Array, change: ArrayLike, dtype: DTypeLike, noise: Arr
     odds = ((x - below) + change) * _reciprocal(spacing)
     steps = jnp.floor(odds)
     return jnp.where(jnp.isfinite(total), below + spacing * (steps + (noise < odds - steps).astype(x.dtype)), total)
+
+
+@add_stochastically.defjvp
+def _as_if_exact(dtype: DTypeLike, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    """The mean of the result is x + change, so that is its derivative."""
+    return add_stochastically(primals[0], primals[1], dtype, primals[2]), tangents[0] + tangents[1]

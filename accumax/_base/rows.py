@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -58,7 +59,7 @@ def where_rows(keep: Array, x: Array, other: ArrayLike | None = None) -> Array:
     return jnp.where(along_rows(keep, x), x, jnp.zeros_like(x) if other is None else other)
 
 
-def take_rows(x: ArrayLike, ids: Array, *, spread: bool = False) -> Array:
+def take_rows(x: ArrayLike, ids: Array | np.ndarray, *, spread: bool = False) -> Array:
     """Return `x[ids]`. An id out of range reads the nearest row.
 
     Under explicit axes every device gets all the rows; with `spread`, they are sharded as in `x` if they divide.

@@ -8,6 +8,7 @@ from jax import Array
 
 from accumax._base.abstract import match_type
 from accumax._base.average import weighted
+from accumax._base.rounding import seed_of
 from accumax._base.trees import Path, PyTree
 from accumax._base.xla import tied_to
 from accumax._containers.gradients import Gradient
@@ -18,6 +19,7 @@ from accumax._gradients.examples import spread_weights
 from accumax._gradients.loss import Arrays, Inputs, Result
 from accumax._gradients.plan import Plan
 from accumax._jaxprs.lookups import WithOffsets
+from accumax._jaxprs.remat import with_checkpoints
 from accumax._jaxprs.sinks import Index, add_outputs
 from accumax._jaxprs.tracing import try_trace
 
@@ -34,7 +36,13 @@ def differentiate(
 ) -> Differentiated:
     """Add the gradient of a microbatch's weighted losses to the sums. `weight` is the total of its `weights`."""
     dense = tied_to(plan.loss.dense, sums.totals) if plan.microbatches.number > 1 else plan.loss.dense
-    loss = WithOffsets.of(lambda dense, tables: plan.loss(dense | tables, inputs), dense, plan.loss.tables)
+
+    def result_of(dense: Arrays, tables: Arrays) -> Result:
+        if plan.loss.call.options.remat:
+            return with_checkpoints(lambda trained: plan.loss(trained, inputs), dense | tables)
+        return plan.loss(dense | tables, inputs)
+
+    loss = WithOffsets.of(result_of, dense, plan.loss.tables)
 
     def losses_of(dense: Arrays, offsets: PyTree) -> tuple[Array, tuple[Result, PyTree]]:
         result, lookups = loss.fn(dense, offsets)
@@ -48,8 +56,8 @@ def differentiate(
     factor = jnp.where(weight > 0, divisor, 0)
     factors = {path: factor / denominator for path, denominator in sums.denominators.items()}
 
-    def add(path: Path, total: Array, term: Gradient, _: Index = ()) -> Array:
-        return add_gradient(total, term, factors[path])
+    def add(path: Path, total: Array, term: Gradient, index: Index = ()) -> Array:
+        return add_gradient(total, term, factors[path], seed_of(sums.seed, *index), path)
 
     if in_place and sums.totals and (traced := try_trace(pullback, cotangent)):
         positions = traced.as_results(range(len(traced.program.outputs)))[0]

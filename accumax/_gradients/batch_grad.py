@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+from jax.typing import DTypeLike
+
 from accumax._base.axes import AxisName, as_axes
 from accumax._base.checks import check_function, optional_count
+from accumax._base.dtypes import check_storage_dtype
 from accumax._base.trees import PyTree
 from accumax._containers.per_tensor import Mask
 from accumax._gradients.aux_metrics import named_reductions
@@ -28,6 +31,8 @@ def batch_grad(
     mean_over: MeanOver | None = None,
     aux_reduction: PyTree = None,
     coupled: bool = False,
+    remat: bool = False,
+    accumulator_dtype: DTypeLike | None = None,
 ) -> GradFn:
     """Return a function for the gradient of a batch's mean loss, whose memory follows the size of a microbatch.
 
@@ -63,10 +68,15 @@ def batch_grad(
             metric whatever its shape.
         coupled: The examples see each other, as in-batch negatives do. The loss then gets the batch as it is, and
             `weights` and `select` only mask its losses. To save memory, put `chunked` around the encoder.
+        remat: Recompute activations in the backward pass instead of keeping them, as `jax.checkpoint` around each layer
+            would. The layers may be scanned or unrolled, and checkpoints of your own stay as they are. It costs about
+            one more forward pass, and changes no dropout mask or state.
+        accumulator_dtype: The dtype that the dense gradients are summed and returned in; by default float32, or the
+            parameter's if wider. A bfloat16 sum is rounded stochastically, so that it does not stall. Under
+            `make_step`, a window's own dtype takes its place.
 
     Returns:
-        A function that returns the gradients, in float32 or wider, and a `GradInfo`. Leaves of `params` that are not
-        arrays get None.
+        A function that returns the gradients and a `GradInfo`. Leaves of `params` that are not arrays get None.
 
     Examples:
         >>> grad_fn = batch_grad(lambda w, x: w * x, select=accumax.hardest(2), microbatch_size=2)
@@ -76,6 +86,9 @@ def batch_grad(
     """
     check_function("loss_fn", loss_fn, "loss_fn(params, batch, *args)")
     microbatch_size = optional_count("microbatch_size", microbatch_size)
+    check_storage_dtype("accumulator_dtype", accumulator_dtype)
+    if not isinstance(remat, bool):
+        raise TypeError(f"remat={remat!r} is not a bool. Pass True; for a policy, use jax.checkpoint in the model.")
     if select is not None:
         check_selector(select)
     elif scoring_size is not None:
@@ -113,5 +126,7 @@ def batch_grad(
             mean_over=mean_over,
             aux_reduction=named_reductions(aux_reduction),
             coupled=coupled,
+            remat=remat,
+            accumulator_dtype=accumulator_dtype,
         )
     )

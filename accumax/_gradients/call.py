@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from accumax._base.axes import Axes, are_unbound
 from accumax._base.checks import warn
@@ -40,6 +40,8 @@ class Options:
     mean_over: MeanOver | None
     aux_reduction: Mapping[Path, Reduction]
     coupled: bool
+    remat: bool
+    accumulator_dtype: DTypeLike | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -35,9 +35,10 @@ def chunked(
 ) -> Callable[..., PyTree]:
     """Run `fn` on `size` examples at a time, and keep none of its activations for the backward pass.
 
-    Use it for the encoder of a loss that couples the batch, such as InfoNCE. The loss still sees every example, so its
-    gradient is exact; the price is a second forward pass. Each call keeps a sum of the encoder's gradient, so join
-    the inputs of one encoder into one call.
+    Use it for the encoder of a loss that couples the batch, such as InfoNCE, or for the output layer of a language
+    model, whose "examples" are then the tokens. The loss still sees every example, so its gradient is exact; the price
+    is a second forward pass. Under plain `jax.grad`, each call keeps a sum of its whole gradient, so join the inputs of
+    one encoder into one call.
 
     Args:
         fn: `fn(params, batch, *args)`, which returns a pytree of per-example arrays.
@@ -63,6 +64,7 @@ def chunked(
     check_function("fn", fn, "fn(params, batch, *args)")
     size, axes = static_count("size", size), as_axes(axis_name)
 
+    @jax.named_scope("accumax.chunked")
     def on_device(batch: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
         params, args, key, old_state = shared
         # Unmarked, their gradient would be summed over devices after every microbatch.
@@ -95,7 +97,7 @@ def chunked(
         widened = {id(x): widen(x) for x in jax.tree.leaves(encoders) if is_traced(x) and is_narrow(x)}
 
         def narrowed(x: Array) -> Array:
-            return widened[id(x)].astype(x.dtype) if id(x) in widened else x
+            return _with_tangent_of(widened[id(x)], x) if id(x) in widened else x
 
         def body(state: PyTree, microbatch: Microbatch) -> tuple[PyTree, Outputs]:
             def run(state: PyTree) -> tuple[PyTree, PyTree]:
@@ -137,3 +139,12 @@ def _check_all_grow(fn: Callable[[PyTree], PyTree], batch: PyTree, outputs: PyTr
             f"{describe_all(fixed, 'The result of fn')} has the same shape for any number of examples, so it is not "
             "per-example. If it is the model's state, return (outputs, state), with has_state=True."
         )
+
+
+@jax.custom_jvp
+def _with_tangent_of(wide: Array, x: Array) -> Array:
+    """Return `x`, but give its gradient to `wide`, a float32 copy. Nothing reads that copy, so it is never made."""
+    return x
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (primals[1], tangents[0].astype(primals[1].dtype)))

@@ -17,7 +17,7 @@ from accumax._base.trees import Path, PyTree, flatten_named, is_absent
 from accumax._base.xla import own_zeros
 from accumax._containers.gradients import Gradient
 from accumax._containers.per_tensor import find_tables
-from accumax._containers.row_sparse import sum_over_devices
+from accumax._containers.row_sparse import is_sparse, sum_over_devices
 from accumax._gradients.call import Call
 from accumax._gradients.loss import Arrays
 from accumax._gradients.plan import Plan
@@ -28,6 +28,7 @@ class Sums(NamedTuple):
 
     totals: Arrays  # A parameter that gets a single term, and has no earlier ones, needs none to start from.
     denominators: Arrays
+    seed: Array | int = 0  # For rounding those of half precision.
 
 
 class Destination(Protocol):
@@ -56,8 +57,8 @@ class BatchMean:
     """The gradient of the batch's mean loss, over all devices."""
 
     keeps_devices_apart: ClassVar[bool] = False
+    dtype: DTypeLike | None = dataclasses.field(metadata={"static": True})  # Of the dense sums.
     in_place: bool = dataclasses.field(default=True, metadata={"static": True})
-    dtype: DTypeLike | None = dataclasses.field(default=None, metadata={"static": True})  # Of the dense sums.
     # Add even a single microbatch to a sum, as a window would.
     always_sums: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -70,7 +71,11 @@ class BatchMean:
         return Sums(totals, dict.fromkeys(dense, plan.denominator))
 
     def finish(self, plan: Plan, totals: Mapping[Path, Gradient]) -> dict[Path, Gradient]:
-        return sum_over_devices(totals, plan.axes) if plan.axes else dict(totals)
+        totals = {path: x if is_sparse(x) else self._stored(x) for path, x in totals.items()}
+        return sum_over_devices(totals, plan.axes) if plan.axes else totals
+
+    def _stored(self, x: PyTree) -> Array:
+        return x.astype(storage_dtype(self.dtype, x))
 
 
 @jax.tree_util.register_dataclass
@@ -80,10 +85,11 @@ class WindowSum:
 
     keeps_devices_apart: ClassVar[bool] = True
     sums: Arrays
+    seed: Array  # It differs from call to call.
     others: BatchMean
 
     @classmethod
-    def of(cls, call: Call, sums: Arrays, others: BatchMean) -> "WindowSum":
+    def of(cls, call: Call, sums: Arrays, seed: Array, others: BatchMean) -> "WindowSum":
         """Take those of a window's sums that have the type of a dense gradient. Under ZeRO-1, some may not."""
         params, axes = arrays_of(call.model), call.options.axes
         leaves, tables = flatten_named(params)[0], find_tables(call.options.sparse, params)
@@ -93,7 +99,7 @@ class WindowSum:
             return not is_absent(param) and is_inexact(param) and own == (jnp.shape(param), typed_spec(param))
 
         fitting = {path: x for path, x in sums.items() if path not in tables and fits(leaves.get(path), x)}
-        return cls(fitting, others)
+        return cls(fitting, seed, others)
 
     @property
     def in_place(self) -> bool:
@@ -102,7 +108,11 @@ class WindowSum:
     def start(self, plan: Plan) -> Sums:
         fresh, dense = self.others.start(plan), plan.loss.dense
         own = {path: vary(x[0] if plan.axes else x, varying_axes(dense[path])) for path, x in self.sums.items()}
-        return Sums(fresh.totals | own, fresh.denominators | dict.fromkeys(own, jnp.ones_like(plan.weight)))
+        return Sums(
+            fresh.totals | own,
+            fresh.denominators | dict.fromkeys(own, jnp.ones_like(plan.weight)),
+            self.seed.ravel()[0],
+        )
 
     def finish(self, plan: Plan, totals: Mapping[Path, Gradient]) -> dict[Path, Gradient]:
         def with_device_axis(tree: PyTree) -> PyTree:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -65,7 +66,9 @@ class BatchGrad(GradientFunction):
         **unknown: Argument,
     ) -> tuple[PyTree, GradInfo]:
         keywords = {"weights": weights, "scores": scores, "key": key, "select_key": select_key, "state": state}
-        return gradient(Call.of(self.options, params, batch, args, keywords | unknown), BatchMean())
+        return gradient(
+            Call.of(self.options, params, batch, args, keywords | unknown), BatchMean(self.options.accumulator_dtype)
+        )
 
 
 class _Own(NamedTuple):
@@ -119,6 +122,7 @@ def gradient(call: Call, destination: Destination) -> tuple[PyTree, GradInfo]:
     return treedef.unflatten(grads), info
 
 
+@jax.named_scope("accumax.batch_grad")
 def _choose_plan_sum_pool(loss: Loss, destination: Destination) -> _Found:
     """What each device does with its own examples."""
     call, axes = loss.call, loss.call.options.axes

@@ -8,6 +8,7 @@ from jax import Array
 
 from accumax._base.abstract import match_type
 from accumax._base.axes import gather_all, vary, varying_axes
+from accumax._base.rounding import seed_of
 from accumax._base.rows import alike_along_rows, where_rows
 from accumax._base.trees import Path, PyTree
 from accumax._containers.gradients import Gradient
@@ -50,7 +51,12 @@ def sum_microbatches(plan: Plan, sums: Sums, in_place: bool, key: PyTree, state:
         batch, weights = plan.cut(microbatch)
         inputs, weight = Inputs(batch, microbatch.own(key), state), plan.weight_of(batch, weights, microbatch.size)
         totals, rows, loss, result = differentiate(
-            plan, inputs, weights, weight, sums._replace(totals=totals), in_place
+            plan,
+            inputs,
+            weights,
+            weight,
+            sums._replace(totals=totals, seed=seed_of(sums.seed, microbatch.number)),
+            in_place,
         )
 
         aux, metrics = plan.aux.split(result.aux, microbatch.size)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from accumax._jaxprs.interpreter import Atom, Program, type_of
-from accumax._jaxprs.nested import Scan, bodies, equations, is_opaque, kind, refs_of
+from accumax._jaxprs.nested import Scan, bodies, is_opaque, kind, refs_of, within
 
 Facts: TypeAlias = frozenset[Hashable]
 NOTHING: Facts = frozenset()
@@ -72,8 +72,7 @@ class Flow:
 
     def _at_worst(self, eqn: JaxprEqn, operands: Sequence[Facts]) -> Facts:
         given = NOTHING.union(*operands)
-        inside = (self._transfer(inner, given) for body in bodies(eqn) for inner in equations(body))
-        return self._transfer(eqn, given).union(*inside)
+        return NOTHING.union(*(self._transfer(inner, given) for inner in within(eqn)))
 
 
 def facts_of_leaves(tree: object, *facts: Hashable) -> list[Facts]:

@@ -42,12 +42,16 @@ def refs_of(eqn: JaxprEqn) -> list[Var]:
     return [x for x in eqn.invars if isinstance(x, Var) and isinstance(x.aval, AbstractRef)]
 
 
+def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Yield an equation, and those inside its loops, branches and calls."""
+    yield eqn
+    for body in bodies(eqn):
+        yield from equations(body)
+
+
 def equations(program: Program) -> Iterator[JaxprEqn]:
-    """Yield every equation, with those inside loops, branches and calls."""
-    for eqn in program.eqns:
-        yield eqn
-        for body in bodies(eqn):
-            yield from equations(body)
+    """Yield every equation of a program, at any depth."""
+    return (inner for eqn in program.eqns for inner in within(eqn))
 
 
 class Call(NamedTuple):

@@ -39,5 +39,5 @@ def store(x: Array, like: PyTree, seed: ArrayLike, path: Path, *, is_slow: bool)
     if codes := _quantized(like):
         return jax.tree.structure(like).unflatten(quantize(x, codes, noise_for(x, seed, path)))
     if is_slow and is_narrow(like):
-        x = add_stochastically(x.astype(jnp.float32), 0, like.dtype, noise_for(x, seed, path))
+        x = add_stochastically(x.astype(jnp.float32), 0.0, like.dtype, noise_for(x, seed, path))
     return match_type(x, like)

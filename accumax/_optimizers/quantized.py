@@ -24,6 +24,8 @@ from accumax._base.trees import PyTree
 
 GROUP = 32
 _COARSE = 3
+_LOWEST_SQUARE = 10
+_LARGEST = 2.0**126
 MIN_SIZE = 4096
 """A tensor with fewer elements keeps float32 moments."""
 
@@ -82,7 +84,8 @@ def dequantize(stored: Quantized) -> Array:
 
 def quantize(x: Array, like: Quantized, noise: Array | float) -> Quantized:
     """Round up with the odds that make the mean exact. Rounded to nearest, a slow average would never decay."""
-    dtype, x = like.codes.dtype, x.astype(jnp.float32)
+    # A square that has overflowed would make the scale infinite, and its whole group NaN.
+    dtype, x = like.codes.dtype, jnp.clip(x.astype(jnp.float32), -_LARGEST, _LARGEST)
     largest = _largest_of_groups(jnp.abs(x))
     scales = match_type(jnp.where(largest > 0, 2 * power_of_two_below(largest), largest), like.scales)
     # A CPU would store a quotient for each element. Without the 2, the largest scale would have a reciprocal of 0.
@@ -91,9 +94,9 @@ def quantize(x: Array, like: Quantized, noise: Array | float) -> Quantized:
     low, high = _level(below, dtype), _level(below + 1, dtype)
     codes = jnp.minimum(jnp.where(noise * (high - low) < share - low, below + 1, below), jnp.iinfo(dtype).max)
     # Adam divides the first moment by the root of the second. Among the lowest codes a step is a large factor, so there
-    # the first is never rounded up, and the second never to 0.
+    # the first is never rounded up. The second does not use them: it would wander far below its true value among them.
     if dtype == jnp.int8:
         codes = jnp.where(below < _COARSE, below, codes)
     else:
-        codes = jnp.where(x > 0, jnp.maximum(codes, 1), 0)
+        codes = jnp.where(x > 0, jnp.maximum(codes, _LOWEST_SQUARE), 0)
     return Quantized(match_type(jnp.sign(x) * codes, like.codes), scales)

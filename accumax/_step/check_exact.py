@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accumax._base.axes import device_count
@@ -69,6 +70,10 @@ def _check(call: Call) -> None:
     leaves = flatten_named(grads, RowSparse)[0]
     dense = [x.to_dense() if is_sparse(x := leaves[path]) else x for path in whole.paths]
     names = [f"the gradient of {describe(path)}" if path else "the gradient" for path in whole.paths]
+    # A half-precision sum is rounded once for each microbatch, and the errors add up as a random walk's steps do.
+    dtype, terms = call.options.accumulator_dtype or float, call.size / (call.options.microbatch_size or call.size)
+    least = float(jnp.finfo(dtype).eps) * (2 + terms**0.5)
+    whole.tolerances = whole.tolerances._replace(grads=[max(x, least) for x in whole.tolerances.grads])
     wrong = sorted(_differences(names, dense, whole, lambda x: x.grads), key=lambda x: -x.share / x.tolerance)
     wrong = [*wrong[:1], *_differences(["the loss"], [info.loss], whole, lambda x: [x.loss])]
     if wrong:
@@ -97,7 +102,9 @@ def _with_several_microbatches(call: Call) -> Call:
 
 def _as_configured(call: Call) -> tuple[PyTree, GradInfo]:
     axes = () if call.shares_out_batch else call.options.axes
-    traced = trace(on_one_device(lambda: gradient(call, BatchMean(always_sums=True)), axes))
+    traced = trace(
+        on_one_device(lambda: gradient(call, BatchMean(call.options.accumulator_dtype, always_sums=True)), axes)
+    )
     return jax.jit(lambda fn: fn())(traced.closure_converted())
 
 

@@ -8,8 +8,9 @@ import optax
 from accumax._base.checks import check_number
 from accumax._base.dtypes import is_typed_key
 from accumax._base.trees import Path, PyTree, describe, describe_all
-from accumax._optimizers.quantized import Quantized, dequantize, quantize
+from accumax._optimizers.quantized import Quantized, dequantize, quantize, quantized_zeros
 from accumax._step.convert_window import Leaves, convert_window
+from accumax._step.convert_wrappers import add_and_drop, rewrap
 
 
 def convert_state(
@@ -19,7 +20,10 @@ def convert_state(
 
     It converts between numbers of devices, between values of `max_rows`, between buffers of rows and dense sums,
     between float and 8-bit moments, and from `optax.MultiSteps` to `accumulate`. An open window stays open, with all
-    its gradients. The work is done on the host, so call it outside `jit`.
+    its gradients. It adds or removes `accumulate`, `master_weights` and `stochastic_rounding` around an optimizer, and
+    changes a constant setting into a schedule or back; the moments and the count carry over.
+
+    The work goes through the host, so call it outside `jit`. Each device gets only its own shard.
 
     Args:
         opt_state: A state, or the nested dicts and lists that Orbax and `flax.serialization.msgpack_restore` return
@@ -47,7 +51,9 @@ def convert_state(
     # An outer window goes first, since it renames what is inside it.
     for path in sorted((path[:-2] for path in wanted if path[-2:] == ("last_tally", "weight_sum")), key=len):
         convert_window(found, wanted, path, float(call_weight), summed)
+    rewrap(found, wanted)
     _convert_moments(found, wanted)
+    add_and_drop(found, wanted)
 
     if found.keys() != wanted.keys():
         missing, extra = [path for path in wanted if path not in found], [path for path in found if path not in wanted]
@@ -74,11 +80,20 @@ def _convert_moments(found: Leaves, wanted: Leaves) -> None:
     for path in {path[:-1] for path in (*found, *wanted) if path[-1:] == ("codes",)}:
         fields = [(*path, name) for name in Quantized._fields]
         if path in wanted and all(field in found for field in fields):
-            found[path] = dequantize(Quantized(*(jnp.asarray(np.asarray(found.pop(field))) for field in fields)))
+            like, stored = wanted[path], Quantized._make(np.asarray(found.pop(field)) for field in fields)
+            _check_shape(path, stored.codes, like)
+            form = jax.tree.map(_sharding, quantized_zeros(like, stored.codes.dtype))
+            found[path] = jax.jit(dequantize, out_shardings=_sharding(like))(jax.device_put(stored, form))
         elif path in found and all(field in wanted for field in fields):
-            _check_shape(path, found[path], wanted[fields[0]])
-            form = Quantized(*(jnp.zeros(wanted[field].shape, wanted[field].dtype) for field in fields))
-            found.update(zip(fields, quantize(jnp.asarray(np.asarray(found.pop(path))), form, 0.5), strict=True))
+            like = Quantized(*(wanted[field] for field in fields))
+            _check_shape(path, found[path], like.codes)
+            encode = jax.jit(quantize, out_shardings=jax.tree.map(_sharding, like))
+            moment = jax.device_put(np.asarray(found.pop(path)), _sharding(like.codes))
+            found.update(zip(fields, encode(moment, like, 0.5), strict=True))
+
+
+def _sharding(x: PyTree) -> jax.sharding.Sharding | None:
+    return getattr(x, "sharding", None)
 
 
 def _check_shape(path: Path, x: PyTree, like: PyTree) -> None:
@@ -107,4 +122,4 @@ def _as_leaf(path: Path, x: PyTree, like: PyTree) -> PyTree:
         x = x.astype(like.dtype)
     if not getattr(like, "committed", True):  # Committing it would make the first step compile twice.
         return jnp.copy(x) if is_typed_key(x) else jnp.asarray(np.asarray(x))
-    return jax.device_put(x, getattr(like, "sharding", None), may_alias=False)
+    return jax.device_put(x, _sharding(like), may_alias=False)

@@ -9,7 +9,8 @@ import jax
 
 from accumax._base.checks import check_function, static_count
 from accumax._base.trees import Argument
-from accumax._step.memory import Memory, advice, format_bytes, measure
+from accumax._step.memory import Memory, format_bytes, measure
+from accumax._step.remedies import may_be_logits, remedies
 
 _MAX_COMPILES = 6
 _UNITS = {"": 1} | {
@@ -19,7 +20,7 @@ _UNITS = {"": 1} | {
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """What `fit_size` found. `print` it to see where the memory goes."""
+    """What `fit_size` found. `print` it to see where the memory goes, and which remedies are left."""
 
     size: int
     """The largest size that fits."""
@@ -73,7 +74,7 @@ def fit_size(
         True
     """
     check_function("build", build, "a function from a size to a jitted function")
-    candidates, budget = _candidates(batch_size, sizes), _bytes_of(budget)
+    candidates, budget = _candidates(batch_size, sizes), _parse_budget(budget)
     memory: dict[int, Memory] = {}
 
     def fits(index: int) -> bool:
@@ -103,7 +104,12 @@ def fit_size(
             guess = min(max(guess, high - reach), low + reach)
         low, high = (guess, high) if fits(guess) else (low, guess)
     size = candidates[low]
-    return Fit(size, int(memory[size].peak), budget, peaks(), _report(memory, size, args, kwargs))
+    report = _report(memory, size, args, kwargs)
+    if batch_size is not None and size < batch_size and (each := _bytes_an_example(memory, size)):
+        room = min(size + int((budget - memory[size].peak) / each), candidates[high] - 1)
+        if room >= 2 * size:
+            report += f"\nThere is room for about {room}, which does not divide {batch_size}. To try it, pass sizes=."
+    return Fit(size, int(memory[size].peak), budget, peaks(), report)
 
 
 def _guess(candidates: Sequence[int], peaks: Mapping[int, float], low: int, high: int, budget: int) -> int:
@@ -128,15 +134,32 @@ def _report(memory: Mapping[int, Memory], size: int, args: Sequence[Argument], k
     lines = [f"{name}: {format_bytes(x)}" for name, x in found.arguments.items() if x >= found.peak / 1000]
     lines += [f"results that reuse no argument: {format_bytes(found.results)}"]
     lines += [f"scratch (gradients and activations): {format_bytes(found.scratch)}"]
-    others = [other for other in memory if other != size and math.isfinite(memory[other].peak)]
-    if others:
-        other = min(others, key=lambda other: (other < size, abs(other - size)))
-        each = max((memory[other].peak - found.peak) / (other - size), 0)
-        each = min(each, found.scratch / size)
+    if (each := _bytes_an_example(memory, size)) is not None:
         lines += [f"in all: {format_bytes(found.peak - each * size)} fixed, and {format_bytes(each)} for each example"]
+    largest = [
+        f"{x.dtype}{list(x.shape)}: {format_bytes(x.nbytes)}{', shaped like logits' * may_be_logits(x, args[:1])}"
+        + (f", made at {x.line}" if x.line else "")
+        for x in found.largest[:3]
+    ]
     tried = ", ".join(f"{size}: {format_bytes(memory[size].peak)}" for size in sorted(memory))
-    remedies = "".join(f"\n- {remedy}" for remedy in advice(found, (args, kwargs)))
-    return "".join(f"  {line}\n" for line in lines) + f"Compiled sizes {tried}.\nTo need less:{remedies}"
+    return "\n".join(
+        [
+            *(f"  {line}" for line in lines),
+            *(["The largest arrays in the scratch:", *(f"  {line}" for line in largest)] if largest else []),
+            f"Compiled sizes {tried}.",
+            "To need less:",
+            *(f"- {remedy}" for remedy in remedies(found, (args, kwargs))),
+        ]
+    )
+
+
+def _bytes_an_example(memory: Mapping[int, Memory], size: int) -> float | None:
+    """Return the slope of the peak at this size, from the nearest other size that was compiled."""
+    others = [other for other in memory if other != size and math.isfinite(memory[other].peak)]
+    if not others:
+        return None
+    other = min(others, key=lambda other: (other < size, abs(other - size)))
+    return min(max((memory[other].peak - memory[size].peak) / (other - size), 0), memory[size].scratch / size)
 
 
 def _candidates(batch_size: int | None, sizes: Iterable[int] | None) -> list[int]:
@@ -152,7 +175,7 @@ def _candidates(batch_size: int | None, sizes: Iterable[int] | None) -> list[int
     )
 
 
-def _bytes_of(budget: float | str | None) -> int:
+def _parse_budget(budget: float | str | None) -> int:
     if budget is None:
         device = jax.local_devices()[0]
         if not (limit := (device.memory_stats() or {}).get("bytes_limit")):

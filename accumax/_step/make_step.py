@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from accumax._accumulation.accumulation import Accumulation
-from accumax._accumulation.state import kept_metrics
+from accumax._accumulation.state import kept_metrics, rounding_seed
 from accumax._accumulation.uses import Applying, Extras, windowed
 from accumax._base.axes import Axes
 from accumax._base.checks import check_function, checked_transform
-from accumax._base.dtypes import wide
 from accumax._base.metrics import Reduction
 from accumax._base.nesting import states_with
 from accumax._base.sharding import as_model, trainable
@@ -130,9 +130,11 @@ def take_step(
     `operands(grads, info)` returns the gradients and the model that the optimizer gets, if they are not the call's.
     """
     window = window if isinstance(window := windowed(update.tx), Accumulation) else None
-    destination = BatchMean(in_place, window and window.storage.dtype and wide(window.storage.dtype))
+    destination = BatchMean(window.storage.dtype if window else call.options.accumulator_dtype, in_place)
     if window and _shares_devices(window, call.options.axes):
-        destination = WindowSum.of(call, window.open_sums(update.state, update.extra), destination)
+        sums = window.open_sums(update.state, update.extra)
+        seed = jnp.full(update.state.tally.weight_sum.shape, rounding_seed(update.state))  # One for each device.
+        destination = WindowSum.of(call, sums, seed, destination)
 
     grads, info = gradient(call, destination)
     grads, model = operands(grads, info) if operands else (grads, call.model)
@@ -144,7 +146,8 @@ def take_step(
     added = window.add(
         Gradients(grads, params), update.state, extras.given, added=destination.sums, shared_weight=is_shared
     )
-    params, state = window.close(added, Applying(params, update.state))[1]
+    with jax.named_scope("accumax.window_sum"):
+        params, state = window.close(added, Applying(params, update.state))[1]
     return as_model(params, model), state, info
 
 

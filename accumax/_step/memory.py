@@ -1,15 +1,15 @@
-"""Where the memory of a compiled function goes, and what would lower it."""
+"""Where the memory of a compiled function goes."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from accumax._base.nesting import states_with
 from accumax._base.trees import Argument, PyTree
+from accumax._step.intermediates import Intermediate, intermediates
 
 
 class Memory(NamedTuple):
@@ -19,6 +19,21 @@ class Memory(NamedTuple):
     arguments: dict[str, int]
     results: int  # Those that reuse no donated argument.
     scratch: int
+    text: str = ""  # XLA's, of the compiled function.
+
+    @property
+    def largest(self) -> list[Intermediate]:
+        return intermediates(self.text)
+
+    def uses(self, scope: str) -> bool:
+        """Return whether any of the function is inside a `jax.named_scope` whose name starts like this."""
+        return re.search(rf'op_name="[^"]*{re.escape(scope)}', self.text) is not None
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether there is a checkpoint, other than the one around each chunk of an output layer."""
+        found = re.findall(r'op_name="([^"]*rematted_computation[^"]*)"', self.text)
+        return any("accumax.chunked" not in scopes for scopes in found)
 
 
 def format_bytes(count: float) -> str:
@@ -35,20 +50,22 @@ def measure(jitted: Callable[..., object], args: Sequence[Argument], kwargs: Map
     try:
         compiled = lower(*args, **kwargs).compile()
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # A TPU's compiler refuses a program that cannot fit.
+        # A TPU's compiler refuses a program that cannot fit, and a GPU's autotuner runs parts of it.
+        if not re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.IGNORECASE):
             raise
         return Memory(math.inf, {}, 0, 0)
-    analysis = getattr(compiled, "compiled", compiled).memory_analysis()  # Equinox and NNX wrap what JAX compiled.
+    compiled = getattr(compiled, "compiled", compiled)  # Equinox and NNX wrap what JAX compiled.
+    analysis = compiled.memory_analysis()
     results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     peak = analysis.argument_size_in_bytes + results + analysis.temp_size_in_bytes
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = [name for name, x in inspect.signature(jitted).parameters.items() if x.kind in kinds]
     names += [f"argument {i}" for i in range(len(names), len(args))]
-    arguments = {name: _bytes(x) for name, x in (*zip(names, args, strict=False), *kwargs.items())}
-    return Memory(peak, arguments, results, analysis.temp_size_in_bytes)
+    arguments = {name: bytes_of(x) for name, x in (*zip(names, args, strict=False), *kwargs.items())}
+    return Memory(peak, arguments, results, analysis.temp_size_in_bytes, compiled.as_text())
 
 
-def _bytes(tree: PyTree, dtype: object = None) -> int:
+def bytes_of(tree: PyTree, dtype: object = None) -> int:
     """Return one device's share of the arrays of a tree, or of those that have `dtype`."""
 
     def share(x: PyTree) -> int:
@@ -57,19 +74,3 @@ def _bytes(tree: PyTree, dtype: object = None) -> int:
 
     arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "shape") and hasattr(x, "dtype")]
     return sum(share(x) for x in arrays if dtype is None or x.dtype == dtype)
-
-
-def advice(memory: Memory, arguments: PyTree) -> Iterator[str]:
-    """Yield the remedies that apply, each if it is worth a twentieth of the peak."""
-    moments = _bytes([(x.mu, x.nu) for x in states_with(arguments, "nu") if hasattr(x, "mu")], jnp.float32)
-    masters = _bytes([x.master for x in states_with(arguments, "master")])
-    savings = {
-        "Donate the parameters and the state, with jax.jit(step, donate_argnums=(0, 1))": memory.results,
-        "On an accelerator, keep Adam's moments in 8 bits, with accumax.adamw(state_bits=8)": moments * (1 - 2.125 / 8),
-        "Drop the float32 copy of the parameters, with accumax.stochastic_rounding for master_weights": masters,
-        "Lower the scratch, with accumax.make_step for the step and jax.checkpoint around each layer": memory.scratch,
-    }
-    for remedy, saving in savings.items():
-        if saving >= memory.peak / 20:
-            yield f"{remedy}: up to {format_bytes(saving)}."
-    yield "Shard the parameters and the state over more devices."
