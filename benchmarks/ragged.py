@@ -17,8 +17,9 @@ from jax import Array
 import accumax
 from benchmarks import training, transformer
 from benchmarks.harness import Contender, Table, Tree, race, sized, update_step
-from benchmarks.steps import SHAPES, VOCABULARY
 
+VOCABULARY = sized(4096, 64)
+SHAPES = transformer.shapes(sized(4, 1), sized(256, 64), VOCABULARY)
 EXAMPLES, LENGTH, BATCHES, MAX_TOKENS = sized(64, 4), sized(256, 4), sized(3, 1), sized(512, 8)
 
 
@@ -90,5 +91,6 @@ def run() -> Iterator[Table]:
     for dead in sized((0, 0.6), (0,)):
         data = batches(dead)
         real = np.mean([batch["mask"] for batch in data])
-        title = f"{BATCHES} updates from {EXAMPLES} docstrings padded to {LENGTH}, {dead:.0%} dead: {real:.0%} of the tokens count"
+        job = f"{BATCHES} updates of a transformer, each from {EXAMPLES} docstrings padded to {LENGTH}"
+        title = f"{job}, {dead:.0%} of them dead: {real:.0%} of the tokens count"
         yield race(title, {"split_by_length, make_step": by_length(data), "optax.microbatch": padded(data)}, rounds=3)

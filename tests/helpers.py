@@ -103,12 +103,13 @@ def compiles_of(name):
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def compiled(fn, *args, donate=()):
+def compiled(fn, *args, donate=(), **options):
     """Compile with the fusion that users get, for a count of bytes or kernels."""
     if DEVICE == "h100":
         return h100_target.compile_for_one(fn, *args, donate=donate)
-    options = {"xla_cpu_use_fusion_emitters": True} if DEVICE == "cpu" and jax.__version_info__ < (0, 11) else None
-    return jax.jit(fn, donate_argnums=donate).lower(*args).compile(options)
+    if DEVICE == "cpu" and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = True
+    return jax.jit(fn, donate_argnums=donate).lower(*args).compile(options or None)
 
 
 def workspace(program):
@@ -116,8 +117,8 @@ def workspace(program):
     return max(map(int, re.findall(r"s8\[(\d+)\]\S*\) custom-call\(.*__cublas", program.as_text())), default=0)
 
 
-def scratch(fn, *args, donate=()):
-    program = compiled(fn, *args, donate=donate)
+def scratch(fn, *args, donate=(), **options):
+    program = compiled(fn, *args, donate=donate, **options)
     return program.memory_analysis().temp_size_in_bytes - workspace(program)
 
 

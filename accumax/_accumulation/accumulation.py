@@ -1,8 +1,8 @@
 """What `accumulate` does on each call: add a gradient, close the window if it is time, and make the next state."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from accumax._accumulation.window_length import EveryK, window_is_full
 from accumax._base.abstract import match_type
 from accumax._base.average import average
 from accumax._base.checks import warn_of_near_misses
-from accumax._base.dtypes import scalar_dtype
+from accumax._base.dtypes import is_narrow, scalar_dtype
 from accumax._base.metrics import Reduction
 from accumax._base.nesting import as_wrapper_needs, refuse_outermost_inside, states_with
 from accumax._base.trees import Argument, Path, PyTree, flatten_named, is_absent
@@ -38,6 +38,7 @@ from accumax._containers.row_sparse import map_values
 from accumax._jaxprs.run_if import run_if
 
 Accumulators: TypeAlias = dict[Path, Accumulator]
+Sum = TypeVar("Sum")
 
 _KEYWORDS = ("weight", "flush", "rescale_grad", "value")
 
@@ -48,6 +49,7 @@ class OpenWindow(NamedTuple):
     trained: Accumulators
     idle: Accumulators  # Of the leaves that have no gradient on this call.
     tally: AnyTally
+    added: Collection[Path]  # The sums that the backward pass has added into.
     grads: Gradients
     extra: Mapping[str, Argument]  # The keywords of this call.
 
@@ -125,7 +127,19 @@ class Accumulation(Windowed):
             return {}
         self.storage.replicas.check_state(state.tally.weight_sum)
         sums = {path: x for path, x in flatten_named(state.grad_sum)[0].items() if not is_absent(x)}
-        return {path: zero_if(state.mini_step == 0, x) for path, x in sums.items()}
+        is_stale = state.mini_step == 0
+        return self._pass_over(sums, is_stale, lambda x: zero_if(is_stale, x))
+
+    def _pass_over(self, sums: dict[Path, Sum], needed: Array, fn: Callable[[Sum], Sum]) -> dict[Path, Sum]:
+        """Apply `fn`, which changes nothing unless it is `needed`, to sums that a backward pass adds into.
+
+        XLA cannot fuse it with an addition inside a scan, so without a gate it would read and write them on every call.
+        """
+
+        def each(sums: dict[Path, Sum]) -> dict[Path, Sum]:
+            return {path: fn(x) for path, x in sums.items()}
+
+        return each(sums) if self.gate == "select" or not sums else run_if(needed, each, sums)
 
     def add(
         self,
@@ -170,9 +184,8 @@ class Accumulation(Windowed):
                     trained[leaf.path] = old.holding(leaf.grad)
                 else:
                     trained[leaf.path] = old.add(leaf, batch.scale, rounding_seed(state))
-        return OpenWindow(
-            trained, idle, replicas.on_first(tally, state.tally) if shared_weight else tally, grads, extra
-        )
+        tally = replicas.on_first(tally, state.tally) if shared_weight else tally
+        return OpenWindow(trained, idle, tally, added, grads, extra)
 
     def close(self, window: OpenWindow, use: Use) -> tuple[Updates, Use]:
         """Run the inner optimizer if the window is full or flushed, and return the next state."""
@@ -198,7 +211,14 @@ class Accumulation(Windowed):
             updates, inner = self._run_inner(window, _gradients(means), window.tally, inner)
             return updates, inner, {path: x.closed() for path, x in means.items()}
 
-        means = {path: x.divided(self._divisor(window.tally, closes)) for path, x in window.trained.items()}
+        divisor = self._divisor(window.tally, closes)
+        means = {path: x.divided(divisor) for path, x in window.trained.items()}
+        in_place = {
+            path: x
+            for path, x in window.trained.items()
+            if path in window.added and not is_narrow(jax.tree.leaves(x)[0])
+        }
+        means |= self._pass_over(in_place, closes, lambda x: x.divided(divisor))
         updates, inner, sums = gated(
             closes & _has_work(window, window.tally, inner.state), run, means, inner, self.gate
         )

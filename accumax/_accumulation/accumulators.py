@@ -78,7 +78,9 @@ class DenseSum:
         return self.holding(average(self.total, divisor))  # This fuses with the addition before it.
 
     def gradient(self) -> Array:
-        return self.total if self.divisor is None else weighted(self.total, average(jnp.ones(()), self.divisor))
+        if self.divisor is None:
+            return self.total
+        return weighted(self.total, average(jnp.ones(()), self.divisor))  # A product fuses into the optimizer.
 
     def closed(self, pooled: Gradient | None = None) -> Self:
         if not isinstance(pooled, Array):

@@ -25,7 +25,7 @@ from accumax._base.trees import PyTree
 GROUP = 32
 _COARSE = 3
 _LOWEST_SQUARE = 10
-_LARGEST = 2.0**126
+_LARGEST = 2.0**127 * (1 - 2.0**-24)  # Its scale is the largest power of two that there is.
 MIN_SIZE = 4096
 """A tensor with fewer elements keeps float32 moments."""
 
@@ -37,7 +37,7 @@ class Quantized(NamedTuple):
 
 
 def can_quantize(param: Array) -> bool:
-    return jnp.issubdtype(dtype_of(param), jnp.floating) and jnp.size(param) >= MIN_SIZE
+    return jnp.issubdtype(dtype_of(param), jnp.floating) and math.prod(jnp.shape(param)) >= MIN_SIZE
 
 
 def _group_spec(mesh: AnyMesh, spec: tuple[PyTree, ...], length: int) -> tuple[PyTree, ...]:

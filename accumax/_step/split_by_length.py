@@ -28,14 +28,14 @@ def split_by_length(
     times `multiple_of`.
 
     Args:
-        batch: A pytree of NumPy or JAX arrays. Each leaf whose second axis is as long as the mask's is cut on the right,
-            and of the others only examples are taken. That includes a leaf that has this length by chance, such as
-            features: give it another axis first, with `x[:, None]`. No later axis is cut, so make an attention mask
+        batch: A pytree of NumPy or JAX arrays. Each leaf whose second axis is as long as the mask's is cut on the
+            right, and of the others only examples are taken. A leaf that has this length by chance, such as features,
+            is cut too: give it another axis first, with `x[:, None]`. No later axis is cut, so make an attention mask
             inside the loss.
-        mask: Of shape (examples, length). An example ends at its last true position, so the mask must reach the last one
-            that the loss reads: for a masked language model it is the attention mask. Padding on the left is kept, and
-            saves nothing. An example with no true position is left out, unless it fills the last part, so it must weigh
-            0 in the loss and in `mean_over`.
+        mask: Of shape (examples, length). An example ends at its last true position, so the mask must reach the last
+            one that the loss reads: for a masked language model it is the attention mask. Padding on the left is kept,
+            and saves nothing. An example with no true position is left out, unless it fills the last part, so it must
+            weigh 0 in the loss and in `mean_over`.
         max_tokens: The most tokens in a part, padding included.
         buckets: The lengths that a part may have. By default the mask's length, and that halved up to four times.
         multiple_of: The rows of every part are a multiple of this, such as the number of devices.
@@ -82,8 +82,8 @@ def _check_mask(batch: PyTree, mask: np.ndarray, multiple_of: int) -> None:
     size, shapes = batch_size(batch), [x.shape for x in jax.tree.leaves(batch)]
     if mask.ndim != 2 or mask.shape not in [shape[:2] for shape in shapes]:
         raise ValueError(
-            f"mask has shape {mask.shape}, but the leaves of batch have {shapes}. Pass a mask of shape ({size}, length), "
-            "where length is the padded second axis of the leaves to cut."
+            f"mask has shape {mask.shape}, but the leaves of batch have {shapes}. Pass a mask of shape "
+            f"({size}, length), where length is the padded second axis of the leaves to cut."
         )
     if size % multiple_of:
         raise ValueError(

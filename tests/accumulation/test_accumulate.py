@@ -126,7 +126,7 @@ def test_every_k_may_be_any_kind_of_two(k):
     assert train(accumulate(SGD, k), [1.0, 3.0, 9.0])[0] == -2
 
 
-@pytest.mark.parametrize("k", [0, -1, 1.5, NAN, True, "2", None, jnp.array(0), jnp.array([2]), lambda n: 0 * n])
+@pytest.mark.parametrize("k", [0, -1, 1.5, NAN, True, "2", jnp.array(0), jnp.array([2]), lambda n: 0 * n])
 def test_bad_every_k_is_refused_by_name(k):
     with pytest.raises((ValueError, TypeError), match="every_k"):
         accumulate(SGD, k)

@@ -45,10 +45,17 @@ def test_a_summed_gradient_comes_with_a_summed_value():
     assert (params, last_window(state).value) == (-1, 1)
 
 
-@pytest.mark.parametrize(("dtype", "k"), [(jnp.float16, 16), (jnp.bfloat16, 512), (jnp.bfloat16, lambda _: 2)])
-def test_a_sum_that_is_too_narrow_gets_a_warning(dtype, k):
-    with pytest.warns(UserWarning, match="Leave accumulator_dtype out|leave accumulator_dtype out"):
-        accumulate(SGD, k, accumulator_dtype=dtype)
+@pytest.mark.parametrize(
+    ("window", "dtype", "k"),
+    [
+        (accumulate, jnp.float16, 16),
+        (accumax.MultiSteps, jnp.bfloat16, 512),
+        (accumax.MultiSteps, jnp.bfloat16, lambda _: 2),
+    ],
+)
+def test_a_sum_that_is_too_narrow_gets_a_warning(window, dtype, k):
+    with pytest.warns(UserWarning, match="[Ll]eave accumulator_dtype out"):
+        window(SGD, k, accumulator_dtype=dtype)
 
 
 def test_a_short_bfloat16_window_is_right():

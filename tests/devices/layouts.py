@@ -1,6 +1,7 @@
 """The Linen language model, trained in each layout. `tests.devices.worker` runs this on two processes too."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -68,10 +69,12 @@ def train(step, params, state, mesh, calls=range(CALLS)):
     return params, state
 
 
+@functools.cache
 def start():
     return jax.device_get(initial(MODEL))
 
 
+@functools.cache
 def on_one_device():
     """Return the parameters, and the last loss and metrics, of plain Optax on the whole batch of each window."""
     tx, params = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01, eps=1e-3)), start()

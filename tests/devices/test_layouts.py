@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,9 @@ import accumax.flax
 from accumax import batch_grad, chunked, make_step
 from benchmarks.hlo import Program
 from tests.devices import layouts
-from tests.devices.layouts import LAYOUTS
+from tests.devices.layouts import LAYOUTS, on_one_device, start
 from tests.helpers import assert_close, compiled, compiles_of, needs_nnx, nnx, normal
 
-on_one_device, start = functools.cache(layouts.on_one_device), functools.cache(layouts.start)
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 SGD = optax.sgd(1.0)
 

@@ -1,4 +1,4 @@
-"""Train on four devices and print the parameters. `python worker.py [port rank]` is one of two processes."""
+"""Jobs for four devices. `python -m tests.devices.worker PORT RANK` runs them as one of two processes."""
 
 import json
 import sys
@@ -6,37 +6,49 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import accumax
+from tests.devices import layouts
 
 
 def loss_fn(w, x):
     return jnp.square(x @ w - 1)
 
 
+RAGGED = {"x": np.arange(160.0).reshape(20, 8) / 160, "mask": np.arange(8) < np.array([[1], [2], [0], [2], [7]] * 4)}
+
+
+def masked_loss(w, batch):
+    return jnp.square(w * batch["x"]).mean(where=batch["mask"])
+
+
 def train_language_model():
-    """One process runs plain Optax on one device; two reduce once a window."""
-    from tests.devices import layouts
-
-    if jax.process_count() == 1:
-        params = layouts.on_one_device()[0]
-    else:
-        layout, start = layouts.LAYOUTS["one reduction a window"], layouts.start()
-        with jax.set_mesh(mesh := layouts.mesh_for(layout)):
-            params, _ = layouts.train(*layouts.make(layout, mesh, start), mesh)
-        params = jax.tree.map(lambda x: x.addressable_data(0), params)
-    return {"language model": np.concatenate([np.ravel(x) for x in jax.tree.leaves(params)]).tolist()}
+    """Reduce once a window."""
+    layout, start = layouts.LAYOUTS["one reduction a window"], layouts.start()
+    with jax.set_mesh(mesh := layouts.mesh_for(layout)):
+        params, _ = layouts.train(*layouts.make(layout, mesh, start), mesh)
+    return np.concatenate([np.ravel(x.addressable_data(0)) for x in jax.tree.leaves(params)]).tolist()
 
 
-def main(port=None, rank=None):
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 4 if port is None else 2)
-    if port is not None:
-        address = f"127.0.0.1:{port}"
-        jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address, initialization_timeout=60)
-    language_model = train_language_model()
-    jax.set_mesh(jax.make_mesh((4,), ("data",)))
+def train_on_parts():
+    """Every process splits the same batch, and takes its own rows of each part."""
+    tx, sharding = (
+        accumax.accumulate(optax.sgd(1.0), None, axis_name="data"),
+        NamedSharding(jax.sharding.get_mesh(), P("data")),
+    )
+    options = {"mean_over": lambda batch: batch["mask"].sum(), "axis_name": "data"}
+    step = jax.jit(accumax.make_step(accumax.batch_grad(masked_loss, **options), tx))
+    carry, parts = (w := jnp.ones(()), tx.init(w)), accumax.split_by_length(RAGGED, RAGGED["mask"], 32, [2, 8], 4)
+    for part in parts:
+        own = jax.tree.map(lambda x: np.split(x, jax.process_count())[jax.process_index()], part)
+        carry = step(*carry, jax.make_array_from_process_local_data(sharding, own), flush=part is parts[-1])[:2]
+    return float(carry[0].addressable_data(0))
+
+
+def train_by_hand():
     rng, mined = np.random.default_rng(0), accumax.batch_grad(loss_fn, select=accumax.hardest(5), axis_name="data")
     tx = accumax.accumulate(accumax.adamw(0.1), 2, axis_name="data")
     params = jnp.zeros(3)
@@ -53,9 +65,15 @@ def main(port=None, rank=None):
     for _ in range(4):
         batch = jax.device_put((rng.standard_normal((16, 3), np.float32), rng.random(16, np.float32)), P("data"))
         params, state = step(params, state, *batch)
-    print(
-        json.dumps({"processes": jax.process_count(), "params": params.addressable_data(0).tolist()} | language_model)
-    )
+    return params.addressable_data(0).tolist()
+
+
+def main(port, rank):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address, initialization_timeout=60)
+    results = {"processes": jax.process_count(), "language model": train_language_model()}
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        print(json.dumps(results | {"by hand": train_by_hand(), "parts": train_on_parts()}))
 
 
 if __name__ == "__main__":

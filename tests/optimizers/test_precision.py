@@ -99,6 +99,28 @@ def test_a_small_gradient_beside_a_large_one_makes_no_large_step(small):
     assert jax.lax.scan(step, tx.init(grad), jnp.arange(300))[1].max() < 3
 
 
+def test_an_outlier_in_a_group_gives_its_neighbours_no_large_step():
+    ratios = jnp.repeat(jnp.array([1, 100, 300, 1000, 3000, 10_000]), 8)[:, None]
+    sizes = jnp.where(jnp.arange(128) % 32 == 0, ratios, 1)
+
+    def steps(tx):
+        def step(state, i):
+            return tx.update(sizes * (0.5 + jax.random.normal(jax.random.key(i), sizes.shape)), state, 0.0 * sizes)[
+                ::-1
+            ]
+
+        return jax.lax.scan(step, tx.init(0.0 * sizes), jnp.arange(3000))[1]
+
+    found, expected = steps(adamw(1.0, state_bits=8)), steps(optax.adamw(1.0))
+    assert jnp.abs(found).max() < 3 * jnp.abs(expected).max()
+    assert_close(found[:, :24].mean(), expected[:, :24].mean(), rtol=0.05)  # Up to 300 times, they keep their speed.
+
+
+def test_a_gradient_whose_square_overflows_leaves_8_bit_weights_finite():
+    ones = jnp.ones(4096)
+    assert jnp.isfinite(train(adamw(0.1, state_bits=8), [ones, ones.at[0].set(1e20), ones, ones], ones)[0]).all()
+
+
 def test_8_bit_moments_take_2_1_bytes_and_small_tensors_stay_float32():
     state = adamw(0.1, state_bits=8).init({"w": jnp.zeros((128, 128)), "b": jnp.zeros(128)})
     assert sum(x.nbytes for x in jax.tree.leaves((state[0].mu["w"], state[0].nu["w"]))) == 2.125 * 128 * 128

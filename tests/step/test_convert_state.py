@@ -1,9 +1,12 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import serialization
+from jax.sharding import AxisType
 
 import accumax
 import accumax.flax
@@ -61,6 +64,57 @@ def test_moments_shrink_and_grow(small, form):
     expected = train(wide, GRADS, PARAMS)[0]["w"]
     for pair in ((wide, narrow), (narrow, wide)):
         assert np.linalg.norm(resumed(*pair, form)[0]["w"] - expected) < 0.01 * np.linalg.norm(expected - PARAMS["w"])
+
+
+RATE = optax.constant_schedule(0.1)
+WRAPPED = {
+    "adamw": accumax.adamw(0.1),
+    "schedules": accumax.adamw(RATE, weight_decay=optax.constant_schedule(1e-4)),
+    "master_weights": accumax.master_weights(accumax.adamw(0.1)),
+    "stochastic_rounding": accumax.stochastic_rounding(accumax.adamw(0.1)),
+    "accumulate": accumulate(accumax.adamw(0.1), 1),
+    "all": accumulate(accumax.master_weights(accumax.adamw(RATE)), 1),
+    "MultiSteps": accumax.MultiSteps(accumax.stochastic_rounding(accumax.adamw(0.1)), 1),
+}
+
+
+@FORMS
+@pytest.mark.parametrize("old", WRAPPED)
+def test_moments_and_counts_carry_over_when_a_remedy_is_added_or_removed(old, form):
+    params = {"w": jnp.ones(3, jnp.bfloat16), "master": jnp.ones(2)}
+    params, state = train(WRAPPED[old], [params] * 3, params)
+    for name, new in WRAPPED.items():
+        if name == "MultiSteps" and old in ("accumulate", "all"):
+            continue  # It keeps a mean, and no weights.
+        found = convert_state(form(state), new.init(params))
+        assert_same_bits(*([optax.tree.get(x, field) for field in ("mu", "nu")] for x in (found, state)))
+        assert {int(count) for _, count in optax.tree.get_all_with_path(found, "count")} == {3}
+        assert name not in ("accumulate", "all") or accumax.update_count(found) == 3
+        assert name != "master_weights" or jnp.allclose(found.master["w"], params["w"], atol=0.01)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_a_device_converts_only_its_own_shard(kind, monkeypatch):
+    module, seen, w = sys.modules["accumax._step.convert_state"], [], np.asarray(normal(0, 64, 128))
+
+    def watched(fn):
+        def run(x, *others):
+            jax.debug.inspect_array_sharding(
+                jax.tree.leaves(x)[0], callback=lambda x: seen.append(x.shard_shape(w.shape))
+            )
+            return fn(x, *others)
+
+        return run
+
+    for name in ("quantize", "dequantize"):
+        monkeypatch.setattr(module, name, watched(getattr(module, name)))
+    wide, narrow = accumax.adamw(0.1), accumax.adamw(0.1, state_bits=8)
+    state = jax.device_get(train(wide, [w], w)[1])
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        sharded = jax.device_put(w, jax.P("data"))
+        found = convert_state(convert_state(state, narrow.init(sharded)), wide.init(sharded))
+    assert (set(seen), found[0].mu.sharding) == ({(16, 128)}, sharded.sharding)
+    assert_close(found[0].mu, state[0].mu, atol=0.01)
 
 
 def test_a_metric_that_an_open_window_did_not_keep_is_unknown():

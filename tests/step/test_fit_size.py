@@ -1,3 +1,4 @@
+import re
 import types
 
 import jax
@@ -34,16 +35,16 @@ def test_the_size_fits_and_the_next_does_not(name):
     assert "fixed, and" in str(fit)
 
 
-def faking(bytes_of):
+def faking(bytes_of, error="RESOURCE_EXHAUSTED: no room"):
     """Return a `build` whose functions only say how much memory they take."""
 
     def build(size):
         def compile():
             if bytes_of(size) == np.inf:
-                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+                raise jax.errors.JaxRuntimeError(error)
             sizes = dict.fromkeys(["argument_size_in_bytes", "output_size_in_bytes", "alias_size_in_bytes"], 0)
             return types.SimpleNamespace(
-                memory_analysis=lambda: types.SimpleNamespace(temp_size_in_bytes=bytes_of(size), **sizes)
+                memory_analysis=lambda: types.SimpleNamespace(temp_size_in_bytes=bytes_of(size), **sizes), as_text=str
             )
 
         jitted = lambda: None
@@ -69,6 +70,46 @@ def test_six_compiles_find_the_largest(name, batch_size):
         fit = fit_size(faking(CURVES[name]), batch_size=batch_size, budget=budget)
         assert fit.size == max(n for n in range(1, batch_size + 1) if batch_size % n == 0 and CURVES[name](n) <= budget)
         assert len(fit.tried) <= 6
+
+
+def test_an_autotuner_that_runs_out_of_memory_means_that_the_size_does_not_fit():
+    build = faking(CURVES["too much for the compiler"], "INTERNAL: Autotuning failed: Out of memory while trying")
+    assert fit_size(build, batch_size=1024, budget=10**6).size == 512
+
+
+def test_the_report_says_when_a_size_that_does_not_divide_would_be_larger():
+    reports = {n: fit_size(faking(CURVES["linear"]), batch_size=n, budget=1000 + 7 * 64) for n in (257, 256)}
+    assert reports[257].size == 1
+    assert "room for about 64, which does not divide 257. To try it, pass sizes=." in str(reports[257])
+    assert "sizes=" not in str(reports[256])
+
+
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_the_report_names_the_logits_and_only_remedies_that_are_not_in_use(in_chunks):
+    def head(table, hidden):
+        logits = hidden @ table.T  # The line to name.
+        return jax.nn.logsumexp(logits, axis=-1)
+
+    def loss(params, x):
+        hidden = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])[0]
+        return (accumax.chunked(head, 512) if in_chunks else head)(params["table"], hidden.reshape(-1, 64)).mean()
+
+    params = {"table": jax.ShapeDtypeStruct((8000, 64), jnp.float32), "layers": jnp.ones((2, 64, 64))}
+    tx = accumax.accumulate(accumax.adamw(0.1, state_bits=8), 2, accumulator_dtype=jnp.bfloat16)
+    make = lambda size: accumax.make_step(batch_grad(loss, mean_over="examples", microbatch_size=size, remat=True), tx)
+    args = params, jax.eval_shape(tx.init, params), jnp.ones((2, 2048, 64))
+    report = str(fit_size(lambda size: jax.jit(make(size), donate_argnums=(0, 1)), *args, sizes=[1], budget="1GiB"))
+    line = rf"{512 if in_chunks else 2048}, 8000\]: [\d.]+ MiB, shaped like logits, made at .*test_fit_size.py:(\d+)"
+    assert int(re.findall(line, report)[0]) - head.__code__.co_firstlineno in (1, 2)
+    remedies = re.findall(r"\n- (\w+ \w+ \w+)", report)
+    assert remedies == ["Compute the logits"] * (not in_chunks) + ["Shard the parameters"]
+
+
+def test_the_report_says_what_a_short_last_axis_costs_in_8_bits():
+    tx, w = accumax.adamw(0.1, state_bits=8), jax.ShapeDtypeStruct((2**20, 1), jnp.float32)
+    step = jax.jit(lambda w, state: accumax.apply_gradients(tx, w, state, w), donate_argnums=(0, 1))
+    report = str(fit_size(lambda _: step, w, jax.eval_shape(tx.init, w), sizes=[1], budget="1GiB"))
+    assert re.search(r"state: 6 MiB(?s:.*)a last axis of 32 or more.*up to 3.875 MiB", report)
 
 
 def test_sizes_need_not_divide():

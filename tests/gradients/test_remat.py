@@ -1,0 +1,134 @@
+"""`remat=True`, and an output layer in chunks. The random programs cover `remat=True` too."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import accumax
+from accumax import batch_grad
+from benchmarks import one_card, transformer
+from benchmarks.hlo import Program
+from benchmarks.language_model import LanguageModel
+from tests.helpers import ON_A_GPU, assert_close, compiled, dense, normal, on_a_cpu, peak, scratch
+
+
+class Network(linen.Module):
+    @linen.compact
+    def __call__(self, ids):
+        x = linen.Embed(9, 8)(ids)
+        for _ in range(4):
+            x += linen.Dropout(0.3, deterministic=False)(linen.BatchNorm(False)(linen.tanh(linen.Dense(8)(x))))
+        return jnp.square(x).mean(axis=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sparse": "embedding", "select": accumax.hardest(8)}, {"axis_name": "data"}],
+    ids=["tables and selection", "mesh"],
+)
+def test_no_mask_statistic_or_number_changes(options):
+    def loss(params, ids, key, state):
+        return Network().apply({"params": params} | state, ids, mutable="batch_stats", rngs={"dropout": key})
+
+    ids, key = np.arange(16) % 9, jax.random.key(0)
+    params = (state := jax.device_get(jax.jit(Network().init)(key, ids))).pop("params")
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,)) if "axis_name" in options else None):
+        make = functools.partial(batch_grad, loss, has_state=True, microbatch_size=4, **options)
+        traced = [jax.jit(make(remat=flag)).trace(params, ids, key=key, state=state) for flag in (True, False)]
+        assert ["checkpoint" in str(x.jaxpr) or "remat" in str(x.jaxpr) for x in traced] == [True, False]
+        assert_close(*(dense(x.lower().compile()(params, ids, key=key, state=state)) for x in traced), 1e-4, 1e-5)
+
+
+def test_an_effect_happens_once():
+    seen = []
+
+    def layer(x, w):
+        jax.debug.callback(seen.append, x)
+        return jnp.tanh(x @ w), None
+
+    def loss(layers, x):
+        for w in layers:
+            x, _ = layer(x, w)
+        return lax.scan(layer, x, layers)[0].sum(axis=1)
+
+    layers, x = normal(0, 3, 4, 4), normal(1, 2, 4)
+    grads = jax.block_until_ready(jax.jit(batch_grad(loss, remat=True))(layers, x)[0])
+    jax.effects_barrier()
+    assert len(seen) == 6
+    assert_close(grads, jax.grad(lambda layers: loss(layers, x).mean())(layers))
+
+
+def block(x, w):
+    return x + jax.nn.gelu(x @ w) @ w.T, None
+
+
+MODELS = {
+    "scanned": lambda block: lambda layers, x: lax.scan(block, x, jnp.stack(layers))[0].sum(axis=1),
+    "unrolled": lambda block: (
+        lambda layers, x: functools.reduce(lambda *y: jax.jit(block)(*y)[0], layers, x).sum(axis=1)
+    ),
+}
+
+
+@pytest.mark.counts
+@pytest.mark.parametrize("name", MODELS)
+def test_it_takes_about_the_memory_of_checkpoints_by_hand(name):
+    args = [jax.ShapeDtypeStruct((256, 1024), jnp.float32)] * 12, jax.ShapeDtypeStruct((16_384, 256), jnp.float32)
+    # On jax 0.10 a CPU by default schedules all recomputation first, which undoes any checkpoint in unrolled code.
+    options = {} if ON_A_GPU else {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    none, ours, by_hand = (
+        scratch(batch_grad(MODELS[name](wrapped), remat=flag), *args, **options)
+        for wrapped, flag in [(block, False), (block, True), (jax.checkpoint(block), False)]
+    )
+    assert ours < 1.25 * by_hand < 0.6 * none
+
+
+@on_a_cpu
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_of_the_users_is_not_recomputed_twice(name):
+    def products(remat):
+        grad_fn = batch_grad(MODELS[name](jax.checkpoint(block)), remat=remat)
+        return Program(compiled(grad_fn, [jnp.ones((2, 4))] * 3, jnp.ones((5, 2)))).operations()
+
+    assert products(True) == products(False)
+
+
+@pytest.mark.counts
+@pytest.mark.skipif(not ON_A_GPU, reason="a CPU computes bfloat16 products in float32, and keeps its old moments")
+@pytest.mark.parametrize(("name", "gib"), [("and the output layer in chunked", 20.6), ("and a bfloat16 sum", 10.2)])
+def test_the_peak_of_a_language_model(name, gib):
+    (tx, step), dtype, _ = one_card.ways(model := LanguageModel(), 512)[name]
+    args = model.shapes(dtype), jax.eval_shape(tx.init, model.shapes(dtype)), transformer.batch_shapes(8, 8192)
+    assert peak(step, *args, donate=(0, 1)) < gib * 2**30
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec"),
+    [(AxisType.Auto, P()), (AxisType.Auto, P("data")), (AxisType.Explicit, P())],
+    ids=["data parallel", "FSDP", "explicit"],
+)
+def test_a_tied_output_layer_in_chunks_on_a_mesh(kind, spec):
+    def head(table, tokens):
+        logits = 3 * jnp.tanh(tokens[0] @ table.T / 3)
+        return jax.nn.logsumexp(logits, axis=-1) - (logits * jax.nn.one_hot(tokens[1], len(table))).sum(axis=-1)
+
+    def loss(table, batch, head):
+        hidden = jnp.sin(jax.nn.one_hot(batch["tokens"], len(table)) @ table)
+        losses = head(table, jax.tree.map(lambda x: lax.collapse(x, 0, 2), (hidden, batch["tokens"] // 2)))
+        return losses.mean(where=batch["mask"].ravel())
+
+    table, tokens = np.asarray(normal(0, 12, 4)), np.arange(48).reshape(8, 6) % 11
+    batch, count = {"tokens": tokens, "mask": tokens > 3}, lambda batch: batch["mask"].sum()
+    expected = jax.device_get(jax.grad(loss)(table, batch, head))
+    grad_fn = batch_grad(
+        functools.partial(loss, head=accumax.chunked(head, 8)), mean_over=count, microbatch_size=4, remat=True
+    )
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        assert_close(jax.jit(grad_fn)(jax.device_put(table, spec), jax.device_put(batch, P("data")))[0], expected)
