@@ -22,6 +22,10 @@ def ways() -> dict[str, tuple[Training, int]]:
     return {
         "make_step, microbatches": (training.fused(own_adamw(), 2, FLOAT32_LOSS), 1),
         "make_step, a window": (training.fused(accumax.accumulate(own_adamw(), 8), None, FLOAT32_LOSS), 8),
+        "the same, gate='select'": (
+            training.fused(accumax.accumulate(own_adamw(), 8, gate="select"), None, FLOAT32_LOSS),
+            8,
+        ),
         "optax.microbatch": (training.optax_microbatch(stock_adamw(), 2, FLOAT32_LOSS), 1),
         "optax.MultiSteps": (training.whole_batch(optax.MultiSteps(stock_adamw(), 8), FLOAT32_LOSS), 8),
     }
