@@ -105,3 +105,16 @@ def run() -> Iterator[Table]:
         ),
     ]
     yield Table("H100: 10,000 triplets; 8,192 ids of 1M x 64", rows)
+
+    semi_hard, points = accumax.hardest(100, min_loss=0, max_loss=0.2), jnp.zeros((1024, 768))
+    corpus, labels = jax.ShapeDtypeStruct((sized(10**6, 10**4), 768), jnp.float32), jnp.zeros(1024, int)
+    miners = {
+        "mine_triplets, 100 semi-hard": lambda x, y, _: accumax.mine_triplets(x, y, semi_hard, margin=0.2),
+        "hard_negatives, 8 of 1M documents": lambda x, y, corpus: accumax.hard_negatives(x, corpus, 8, positives=y),
+    }
+    compiled = {name: h100_target.compile_for_one(fn, points, labels, corpus) for name, fn in miners.items()}
+    rows = [
+        {"": name, "kernel launches": Program(x).launches(), "scratch MB": scratch_mb(x)}
+        for name, x in compiled.items()
+    ]
+    yield Table("H100: mining for 1,024 embeddings of width 768", rows)

@@ -135,7 +135,10 @@ def race(title: str, contenders: Mapping[str, Contender], rounds: int = 15, call
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(sized(rounds, 1)):
         for name, contender in contenders.items():
-            if calls > 1:  # A short call would otherwise pay for the last contender's cache and spinning threads.
+            time.sleep(sized(0.05, 0))  # torch's threads spin on after a call, and would slow whoever is next.
+            if (
+                calls > 1
+            ):  # A short call would otherwise pay for the last contender's cache, and for waking its threads.
                 contender.call()
             for _ in range(calls):
                 start = time.perf_counter()

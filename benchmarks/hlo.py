@@ -51,7 +51,7 @@ class Program:
     ) -> Iterator[Instruction]:
         """Yield an instruction once for each time that one call runs it.
 
-        A loop of no known length is a gate. One inside a counted loop skips empty microbatches, and is taken.
+        A loop of no known length is a gate. One inside a counted loop is taken.
         """
         for x in self.computations[computation]:
             if x.opcode == opcode:
@@ -63,6 +63,10 @@ class Program:
                     yield from self.executed(opcode, gates_open, body, in_loop or bool(known))
             elif called := re.search(r"(?:calls|to_apply)=%([\w.-]+)", x.attributes):
                 yield from self.executed(opcode, gates_open, called[1], in_loop)
+
+    def launches(self) -> int:
+        """Return the kernels that one call runs."""
+        return sum(len(list(self.executed(opcode, True))) for opcode in ("fusion", "custom-call", "sort", "copy"))
 
     def operations(self) -> int:
         """Return the multiplications and additions of one device's matrix products, on a CPU."""

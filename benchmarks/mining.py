@@ -49,3 +49,19 @@ def run() -> Iterator[Table]:
     for contender in contenders.values():
         contender.result = None  # They are different jobs.
     yield race("mine_triplets on more embeddings", contenders, rounds=3, calls=3)
+
+    queries, corpus = jax.device_put(random_arrays([(256, 128), (sized(100_000, 1000), 128)], 0))
+    contenders = {
+        f"{count} a query": Jitted(
+            lambda _, *args: accumax.hard_negatives(*args[:2], 8, positives=args[2], relative_margin=0.05).scores,
+            jax.numpy.zeros((256, 8)),
+            queries,
+            corpus,
+            jax.device_put(np.random.default_rng(0).integers(len(corpus), size=(256, count))),
+            result=None,
+        )
+        for count in (1, 200)
+    }
+    yield race(
+        f"hard_negatives for 256 queries among {len(corpus):,} documents, by the number of positives", contenders, 7
+    )

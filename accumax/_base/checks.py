@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -14,14 +15,19 @@ import optax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), jax.__file__, optax.__file__))
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), jax.__file__, optax.__file__))
 """The folders of the code that stands between a line of the user's and what it causes."""
+
+
+def is_users_file(name: str) -> bool:
+    """Tell the user's own code from accumax, from Python and from installed packages."""
+    return not name.startswith((*_LIBRARIES, *(sysconfig.get_path(folder) for folder in ("stdlib", "purelib"))))
 
 
 def warn(message: str) -> None:
     """Warn, and point at the nearest line that is the user's."""
     files = [frame.filename for frame in reversed(traceback.extract_stack())]
-    warnings.warn(message, stacklevel=next((i for i, f in enumerate(files, 1) if not f.startswith(LIBRARIES)), 2))
+    warnings.warn(message, stacklevel=next((i for i, f in enumerate(files, 1) if not f.startswith(_LIBRARIES)), 2))
 
 
 def warn_of_near_misses(who: str, given: Collection[str], known: Collection[str]) -> None:

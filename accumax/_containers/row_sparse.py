@@ -1,7 +1,7 @@
 """`RowSparse`: a few rows of a table."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NoReturn, Self, TypeGuard
+from typing import NoReturn, Self, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ _ID_DTYPE = define_prng_impl(
     random_bits=_refuse,
     fold_in=_refuse,
     name="row_ids",
-    tag="RowSparse ids: wrap this transform in accumax.sparse_rows",
+    tag="RowSparse ids: use accumax.clip_by_global_norm, or wrap this transform in accumax.sparse_rows",
 )
 
 
@@ -65,8 +65,9 @@ class RowSparse(metaclass=_WithAdvice):
     """A table that is zero except in some rows: the gradient or the update of an embedding.
 
     Values that share an id add up. A negative or too large id is padding and touches no row. `table + rows` adds the
-    rows to a table and rounds once, which is all that `optax.apply_updates` needs. A stock Optax transform that would
-    do arithmetic on the ids raises instead; wrap it in `sparse_rows`.
+    rows to a table and rounds once, which is all that `optax.apply_updates` needs. Two of them add and subtract, which
+    joins their entries, and one scales by a number. A stock Optax transform that would do arithmetic on the ids raises
+    instead; wrap it in `sparse_rows`.
 
     Args:
         ids: Row numbers, of any shape. They are flattened.
@@ -129,7 +130,19 @@ class RowSparse(metaclass=_WithAdvice):
         """Return the whole table, in float32 or wider."""
         return self + jnp.zeros(self.shape, wide(self.values.dtype))
 
-    def __add__(self, table: ArrayLike) -> Array:
+    @overload
+    def __add__(self, table: "RowSparse") -> "RowSparse": ...
+
+    @overload
+    def __add__(self, table: ArrayLike) -> Array: ...
+
+    def __add__(self, table: "ArrayLike | RowSparse") -> "Array | RowSparse":
+        if isinstance(table, RowSparse):
+            if table.shape != self.shape:
+                raise ValueError(f"A RowSparse of shape {self.shape} cannot be added to one of shape {table.shape}.")
+            return concatenate_rows([self, table])
+        if type(table) is int and table == 0:  # Python's `sum` starts from this.
+            return self
         table = jnp.asarray(table)
         if table.shape != self.shape:
             raise ValueError(f"A RowSparse of shape {self.shape} cannot be added to an array of shape {table.shape}.")
@@ -140,6 +153,23 @@ class RowSparse(metaclass=_WithAdvice):
         return put_rows(table, rows.ids, take_rows(table, rows.ids).astype(dtype) + rows.values.astype(dtype))
 
     __radd__ = __add__
+
+    def __mul__(self, factor: ArrayLike) -> "RowSparse":
+        return map_values(lambda x: x * _checked_factor(factor), self)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> "RowSparse":
+        return map_values(lambda x: x / _checked_factor(divisor), self)
+
+    def __neg__(self) -> "RowSparse":
+        return self * -1
+
+    def __sub__(self, other: "RowSparse") -> "RowSparse":
+        return self + -other
+
+    def __rsub__(self, table: ArrayLike) -> Array:
+        return -self + table
 
     def __repr__(self) -> str:
         if not hasattr(self.values, "shape"):
@@ -157,6 +187,15 @@ class RowSparse(metaclass=_WithAdvice):
         rows = object.__new__(cls)
         rows.num_rows, (rows._sealed, rows.values) = num_rows, children
         return rows
+
+
+def _checked_factor(factor: ArrayLike) -> ArrayLike:
+    if isinstance(factor, RowSparse) or jnp.shape(factor) != ():
+        raise TypeError(
+            f"A RowSparse can be scaled only by a number, not by shape {np.shape(factor)}. For other arithmetic, write "
+            "an optimizer and wrap it in accumax.sparse_rows, or call to_dense()."
+        )
+    return factor
 
 
 def is_sparse(node: object) -> TypeGuard[RowSparse]:

@@ -18,7 +18,7 @@ from accumax._gradients.destination import Sums
 from accumax._gradients.examples import spread_weights
 from accumax._gradients.loss import Arrays, Inputs, Result
 from accumax._gradients.plan import Plan
-from accumax._jaxprs.lookups import WithOffsets
+from accumax._jaxprs.offsets import WithOffsets
 from accumax._jaxprs.remat import with_checkpoints
 from accumax._jaxprs.sinks import Index, add_outputs
 from accumax._jaxprs.tracing import try_trace

@@ -16,7 +16,7 @@ from accumax._base.static import with_static
 from accumax._base.trees import Path, PyTree, TreeDef, is_absent
 from accumax._gradients.call import Call
 from accumax._gradients.microbatches import check_per_example, key_argument
-from accumax._jaxprs.lookups import WithOffsets
+from accumax._jaxprs.offsets import WithOffsets
 from accumax._jaxprs.tables import Table
 
 Arrays: TypeAlias = dict[Path, Array]

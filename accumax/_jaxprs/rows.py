@@ -6,8 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from accumax._base.rows import where_rows
 from accumax._containers.row_sparse import RowSparse
 from accumax._jaxprs.interpreter import type_of
+
+_FEW = 16
 
 
 def clip_ids(ids: Array, num_rows: int) -> Array:
@@ -35,8 +38,23 @@ def rows_last(x: Array, row_axes: Sequence[int]) -> Array:
 
 def scatters_rows(eqn: JaxprEqn) -> bool:
     """Recognise the gradient of a lookup: a scatter-add, each of whose slices is one whole row."""
-    if eqn.primitive.name != "scatter-add":
-        return False
+    return eqn.primitive.name == "scatter-add" and _writes_whole_rows(eqn)
+
+
+def sets_rows(eqn: JaxprEqn) -> bool:
+    """Recognise `table.at[ids].set(rows)` for a few ids, such as that of padding."""
+    return eqn.primitive.name == "scatter" and _writes_whole_rows(eqn) and type_of(eqn.invars[1]).size <= _FEW
+
+
+def with_rows_set(eqn: JaxprEqn, rows: Array, ids: Array, starts: Array, updates: Array) -> Array:
+    """Return what an equation that `sets_rows` makes of these rows of its table."""
+    written = scattered_rows(eqn, starts, updates)
+    for i in range(len(written.values)):
+        rows = where_rows(ids != written.ids[i], rows, written.values[i])
+    return rows
+
+
+def _writes_whole_rows(eqn: JaxprEqn) -> bool:
     numbers, table, updates = eqn.params["dimension_numbers"], type_of(eqn.invars[0]), type_of(eqn.invars[2])
     if numbers.operand_batching_dims or 0 not in numbers.scatter_dims_to_operand_dims or not table.size:
         return False
@@ -46,7 +64,7 @@ def scatters_rows(eqn: JaxprEqn) -> bool:
 
 
 def scattered_rows(eqn: JaxprEqn, starts: Array, updates: Array) -> RowSparse:
-    """Return what an equation that `scatters_rows` adds to its table."""
+    """Return the rows that an equation which scatters whole ones writes to its table."""
     numbers, (num_rows, *row_shape) = eqn.params["dimension_numbers"], type_of(eqn.invars[0]).shape
     ids = row_ids(jnp.asarray(starts), numbers.scatter_dims_to_operand_dims.index(0), eqn.params["mode"], num_rows)
     return RowSparse(

@@ -4,11 +4,12 @@ Done at once, the gathered state and the update each take a buffer as large as t
 into getting fresh memory for them. An accelerator is better off with the one large kernel, and gets no loop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from accumax._base.abstract import same_type
 from accumax._base.rows import put_rows, take_rows, where_rows
@@ -16,8 +17,10 @@ from accumax._base.sharding import mesh_of
 from accumax._base.trees import PyTree
 from accumax._base.xla import behind_barrier
 from accumax._containers.row_sparse import RowSparse, is_row
-from accumax._jaxprs.interpreter import Program, type_of
-from accumax._jaxprs.nested import Call
+from accumax._jaxprs.flow import Facts, Flow
+from accumax._jaxprs.interpreter import Program
+from accumax._jaxprs.nested import Scan, equations, kind
+from accumax._jaxprs.rowwise import keeps_rows
 from accumax._jaxprs.run_if import run_if
 from accumax._jaxprs.tracing import trace
 
@@ -26,13 +29,6 @@ RowUpdate: TypeAlias = Callable[[Array, Array | None, list[Array]], tuple[Array,
 
 TILE_BYTES = 2**19
 MIN_TILES = 8
-
-# Primitives that keep each row to itself, given that the first axis keeps its length and is not among their `axes`.
-_ROW_BY_ROW = frozenset(
-    """abs add and bitcast_convert_type broadcast_in_dim clamp conj convert_element_type div eq exp floor ge gt
-    integer_pow is_finite le log lt max min mul ne neg not or pad pow real reduce_max reduce_sum reshape rsqrt select_n
-    shift_left shift_right_arithmetic sign slice sqrt square squeeze stop_gradient sub""".split()  # noqa: SIM905
-)
 
 
 def gather(x: PyTree, rows: RowSparse) -> PyTree:
@@ -58,8 +54,7 @@ def in_tiles_on_a_cpu(
 
     sample = trace(lambda: inputs(RowSparse(grad.ids[:size], grad.values[:size], grad.num_rows), state)).types
     traced = trace(update, *sample)
-    is_input = ["rows"] * len(traced.program.inputs)
-    if "mixed" in _flow(traced.program, is_input, size) or not same_type(traced.types[0], sample[0]):
+    if _mixes_rows(traced.program, size) or not same_type(traced.types[0], sample[0]):
         return at_once
 
     def step(index: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
@@ -85,22 +80,13 @@ def in_tiles_on_a_cpu(
     )
 
 
-def _flow(program: Program, inputs: Sequence[str], size: int) -> list[str]:
-    """Say of each result whether it is "constant", has "rows" that each follow from their own, or is "mixed"."""
-    kinds = {id(var): kind for var, kind in zip(program.inputs, inputs, strict=True)}
-    for eqn in program.eqns:
-        given, name = [kinds.get(id(var), "constant") for var in eqn.invars], eqn.primitive.name
-        if call := Call.of(eqn):
-            results = _flow(call.body, given, size)
-        elif set(given) <= {"constant"} and not name.startswith("random"):  # Every tile would get the same noise.
-            results = ["constant"] * len(eqn.outvars)
-        else:
-            keeps_rows = (
-                name in _ROW_BY_ROW
-                and all(type_of(var).shape[:1] == (size,) for var in eqn.outvars)
-                and 0 not in eqn.params.get("axes", ())
-                and tuple(eqn.params.get("broadcast_dimensions", (0,)))[:1] == (0,)
-            )
-            results = ["rows" if keeps_rows and "mixed" not in given else "mixed"] * len(eqn.outvars)
-        kinds.update(zip(map(id, eqn.outvars), results, strict=True))
-    return [kinds.get(id(var), "constant") for var in program.outputs]
+def _mixes_rows(program: Program, count: int) -> bool:
+    """Return whether a row of any result may depend on another row of the inputs, or on which tile it is in."""
+
+    def transfer(eqn: JaxprEqn, facts: Facts) -> Facts:
+        # Every tile would get the same random numbers.
+        is_mixed = not keeps_rows(eqn, count) if facts else kind(eqn).startswith("random")
+        return facts | {"mixed"} if is_mixed else facts
+
+    flow = Flow(program, [frozenset(["rows"])] * len(program.inputs), transfer)
+    return any("mixed" in facts for facts in flow.outputs) or any(map(Scan.of, equations(program)))

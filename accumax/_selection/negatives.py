@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._base.checks import check_not_negative, check_number, is_traced, optional_count, static_count
-from accumax._base.dtypes import scalar_as, wide
-from accumax._base.rows import along_rows, row_devices, split_runs, take_rows, whole_rows
+from accumax._base.dtypes import Scalar, scalar_as, wide
+from accumax._base.rows import along_rows, put_rows, row_devices, split_runs, take_rows, whole_rows
 from accumax._selection.selectors import best_of
 
 _DEFAULT_SIZE = 4096
@@ -51,7 +52,7 @@ def hard_negatives(
         k: Negatives for each query.
         positives: Each query's right documents, of shape (queries,) or (queries, p), padded with -1.
         relative_margin: Drop a document that scores above s - relative_margin·|s|, where s is the score of the query's
-            worst positive. It is likely a right one that has no label.
+            worst positive. It is likely a right one that has no label. Even with 0, a copy of a positive is dropped.
         skip_top: Also drop this many of the best that remain.
         size: Documents to score at a time, which is what the memory follows; by default 4,096.
 
@@ -79,17 +80,13 @@ def hard_negatives(
     dtype = wide(queries.dtype, corpus.dtype)
     queries, right = whole_rows(queries, 2).astype(dtype), _checked_positives(positives, len(queries), len(corpus))
 
-    def score(query: Array, documents: Array) -> Array:
-        return jnp.matmul(documents.astype(dtype), query, precision=lax.Precision.HIGHEST)
-
-    limits = jnp.full(len(queries), jnp.inf, dtype)
+    limits = None
     if relative_margin is not None:
         check_not_negative("relative_margin", relative_margin)
         if positives is None:
             raise ValueError(f"relative_margin={relative_margin} is relative to a positive's score. Pass positives=.")
-        documents = take_rows(corpus, right.ravel()).reshape(*right.shape, corpus.shape[1])
-        worst = jnp.min(jax.vmap(score)(queries, documents), axis=1, where=right >= 0, initial=jnp.inf)
-        limits = jnp.where(worst == jnp.inf, worst, worst - scalar_as(relative_margin, dtype) * jnp.abs(worst))
+        documents = take_rows(corpus, right.ravel()).reshape(*right.shape, corpus.shape[1]).astype(dtype)
+        limits = jax.vmap(_Limit.of, (0, 0, 0, None))(queries, documents, right >= 0, scalar_as(relative_margin, dtype))
 
     # Each run is one device's part of the corpus, or a part of that, and has a list of its own until the end.
     runs = split_runs(corpus, math.gcd(row_devices(corpus), len(corpus)))
@@ -99,14 +96,19 @@ def hard_negatives(
     def search(run: Array, first: Array) -> tuple[Array, Array]:
         def add(block: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             start = jnp.minimum(block * size, length - size)  # The last block overlaps the one before it.
-            documents = lax.dynamic_slice_in_dim(run, start, size)
+            documents = lax.dynamic_slice_in_dim(run, start, size).astype(dtype)
             ids = (first + start).astype(jnp.int32) + jnp.arange(size, dtype=jnp.int32)
 
-            def for_query(best: tuple[Array, Array], query: Array, right: Array, limit: Array) -> tuple[Array, Array]:
-                scores = score(query, documents)
-                eligible = (ids >= first + block * size) & jnp.isfinite(scores) & (scores <= limit)
-                eligible &= (ids != right[:, None]).all(axis=0)
-                return best_of(best, jnp.where(eligible, scores, -jnp.inf), lambda places: ids[0] + places)
+            def for_query(
+                best: tuple[Array, Array], query: Array, right: Array, limit: _Limit | None
+            ) -> tuple[Array, Array]:
+                scores = _dot(documents, query)
+                eligible = (ids >= first + block * size) & jnp.isfinite(scores)
+                if limit is not None:
+                    eligible &= limit.admits(documents, scores)
+                places = jnp.where(right >= 0, right - ids[0], -1)
+                scores = put_rows(jnp.where(eligible, scores, -jnp.inf), places, jnp.full(right.shape, -jnp.inf))
+                return best_of(best, scores, lambda places: ids[0] + places)
 
             return jax.vmap(for_query)(best, queries, right, limits)
 
@@ -123,11 +125,50 @@ def hard_negatives(
     return Negatives(jnp.take_along_axis(indices, places, axis=1), scores, scores > -jnp.inf)
 
 
+def _dot(documents: Array, vector: Array) -> Array:
+    return jnp.matmul(documents, vector, precision=lax.Precision.HIGHEST)
+
+
+class _Limit(NamedTuple):
+    """The highest score that a negative of one query may have, and how to know a copy of its worst positive.
+
+    The search sums its products in another order, so a copy may score a few roundings below the positive itself. What
+    tells it from a document that merely scores as much is that it also agrees in a second, arbitrary direction.
+    """
+
+    highest: Array
+    positive: Array  # Its score, and its product with that direction.
+    rounding: Array  # Of those two.
+
+    @classmethod
+    def of(cls, query: Array, positives: Array, is_real: Array, margin: Scalar) -> "_Limit":
+        # With one more that is not real, there is a worst even of none.
+        scores = jnp.append(jnp.where(is_real, _dot(positives, query), jnp.inf), jnp.inf)
+        score, worst = scores.min(), jnp.pad(positives, [(0, 1), (0, 0)])[scores.argmin()]
+        sizes = _dot(jnp.abs(jnp.stack([query, _direction(query)])), jnp.abs(worst))
+        return cls(
+            jnp.where(score == jnp.inf, score, score - margin * jnp.abs(score)),
+            jnp.stack([score, _dot(worst, _direction(query))]),
+            jnp.finfo(query.dtype).eps * (2 + len(query) ** 0.5) * sizes,
+        )
+
+    def admits(self, documents: Array, scores: Array) -> Array:
+        marks = _dot(documents, _direction(documents[0]))
+        is_copy = (jnp.abs(scores - self.positive[0]) <= self.rounding[0]) & (
+            jnp.abs(marks - self.positive[1]) <= self.rounding[1]
+        )
+        return (scores <= self.highest) & ~is_copy
+
+
+def _direction(like: Array) -> Array:
+    return jnp.sin(jnp.arange(1, len(like) + 1, dtype=like.dtype))
+
+
 def _checked_positives(positives: ArrayLike | None, queries: int, documents: int) -> Array:
     right = jnp.zeros((queries, 0), jnp.int32) if positives is None else jnp.asarray(positives)
     if right.ndim not in (1, 2) or len(right) != queries or not jnp.issubdtype(right.dtype, jnp.integer):
         raise ValueError(f"positives is {jax.typeof(right)}. Pass integers of shape ({queries},) or ({queries}, p).")
-    last = max((np.max(x, initial=0) for x in jax.tree.leaves(positives) if not is_traced(x)), default=0)
+    last = max((np.asarray(x).max(initial=0) for x in jax.tree.leaves(positives) if not is_traced(x)), default=0)
     if last >= documents:
         raise ValueError(
             f"positives holds {last}, but the corpus has {documents} documents. Pass rows of the corpus, "

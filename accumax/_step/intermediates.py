@@ -5,11 +5,10 @@ A jaxpr would also list the arrays that XLA fuses away, and would not know a dev
 
 import math
 import re
-import sysconfig
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from accumax._base.checks import LIBRARIES
+from accumax._base.checks import is_users_file
 
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*?) ([\w-]+)\(")
@@ -60,11 +59,10 @@ def _user_lines(text: str) -> dict[str, str]:
         id_: (files[file], line) for id_, file, line in re.findall(r"(\d+) \{file_name_id=(\d+) \S+ line=(\d+)", text)
     }
     frames = re.findall(r"(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text)
-    not_the_users = (*LIBRARIES, *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
     lines: dict[str, str] = {}
     for frame, place, parent in frames:
         file, line = places[place]
         # The first frame has no caller, so what is printed for it says how the callers' numbers are shifted.
         caller = lines.get(str(int(parent) - int(frames[0][2])), "")
-        lines[frame] = caller if file.startswith(not_the_users) else f"{file}:{line}"
+        lines[frame] = f"{file}:{line}" if is_users_file(file) else caller
     return lines

@@ -115,3 +115,28 @@ def test_bad_input():
         RowSparse([0], [1.0], 0)
     with pytest.raises(ValueError, match=r"shape \(2,\).*shape \(3,\)"):
         jnp.zeros(3) + RowSparse([0], [1.0], 2)
+
+
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        lambda a, b: a + b,
+        lambda a, b: sum([a, b]) / 3,
+        lambda a, b: jnp.float32(0.5) * a - b * 2,
+        lambda a, _: np.ones((3, 1)) - a,
+    ],
+)
+def test_arithmetic_gives_the_dense_result(arithmetic):
+    a, b = RowSparse([1, 1, -1], [[3.0], [4.0], [9.0]], 3), RowSparse([2, 1], [[5.0], [6.0]], 3)
+    for fn in (arithmetic, jax.jit(arithmetic)):
+        assert_close(dense(fn(a, b)), arithmetic(a.to_dense(), b.to_dense()))
+
+
+def test_other_arithmetic_names_what_to_use():
+    rows = RowSparse([1], [[3.0]], 3)
+    with pytest.raises(TypeError, match="only by a number"):
+        rows * jnp.ones((3, 1))
+    with pytest.raises(ValueError, match=r"one of shape \(4, 1\)"):
+        rows + RowSparse([1], [[3.0]], 4)
+    with pytest.raises(TypeError, match=r"accumax\.clip_by_global_norm"):
+        jax.jit(optax.clip_by_global_norm(1.0).update)(rows, optax.EmptyState())

@@ -53,6 +53,16 @@ LOOKUPS = [
     lambda t, i: jax.vmap(lambda j: t[j])(i),
     lambda t, i: jax.vmap(lambda j: lax.dynamic_index_in_dim(t, j, keepdims=False, allow_negative_indices=False))(i),
     lambda t, i: t[jnp.stack([i, i + 1], axis=1)].mean(axis=1),
+    lambda t, i: jnp.concatenate([t[i, 1:], t[i, 0][:, None]], axis=1),
+]
+ROW_BY_ROW = [
+    lambda t, row: t * row,
+    lambda t, row: t + row[:, None],
+    lambda t, _: t / jnp.sqrt(1 + jnp.square(t).sum(axis=1, keepdims=True)),
+    lambda t, _: jnp.concatenate([t[:, 1:], jnp.tanh(t[:, :1])], axis=1),
+    lambda t, _: t.at[0].set(0),
+    lambda t, row: t.at[-1].set(row),
+    lambda t, _: jax.jit(lambda a, b: jnp.where(a > 0, a, jnp.sin(b)))(t, t),
 ]
 
 
@@ -112,7 +122,10 @@ class Program:
     def sparse_lookup(self, rng, inner, scope, x):
         if scope.table is None:
             return self.lookup(rng, inner, scope, x)
-        return x + jnp.cos(x) * pick(rng, LOOKUPS)(scope.table, scope.ids)
+        table, row = scope.table, self.array(rng, scope, 2)[0].astype(x.dtype)
+        while rng.random() < 0.5:
+            table = pick(rng, ROW_BY_ROW)(table, row)
+        return x + jnp.cos(x) * pick(rng, LOOKUPS)(table, scope.ids)
 
     def scan(self, rng, inner, scope, x):
         def body(x, slices):

@@ -43,6 +43,15 @@ LOOKUPS = {
     "carried": lambda t, i: lax.scan(lambda t, j: (t, t[j]), t, i)[1],
     "stop_gradient": lambda t, i: t[i] * lax.stop_gradient(t).sum(),
     "unused": lambda t, i: jnp.ones(i.shape),
+    "scaled": lambda t, i: (t * 8**0.5)[i],
+    "normalised": lambda t, i: jnp.take(t / jnp.linalg.norm(t, axis=1, keepdims=True), i, axis=0, fill_value=3),
+    "some columns": lambda t, i: t[i, :2] + t[:, 1:][i] + t[i, 2][..., None] + t[2:4, 1],
+    "a column for each id": lambda t, i: t[i, i % 3],
+    "a padding row": lambda t, i: t.at[0].set(0)[i] + t.at[jnp.array([2, 6])].set(jnp.eye(2, 3))[i],
+    "a mask of rows": lambda t, i: jnp.where(jnp.arange(7)[:, None] > 2, jnp.tanh(t), t > 0)[i],
+    "rearranged": lambda t, i: jnp.concatenate([t[:, ::-1], jnp.pad(t, [(0, 0), (1, 0)])], axis=1).reshape(7, 1, 7)[i],
+    "scaled outside a scan": lambda t, i: scanned(jax.checkpoint(jnp.exp)(t), i),
+    "a comparison of all rows": lambda t, i: t[i] * (t > 0).sum(),
 }
 
 
@@ -114,21 +123,66 @@ def test_an_unmodified_nnx_model():
     assert_close(dense(grads), jax.grad(lambda p: loss_fn(p, IDS % 7).mean())(params))
 
 
+def test_what_a_table_is_combined_with_gets_its_gradient_too():
+    def loss(p, ids):
+        table = (p["a"] * p["gain"] + p["b"][:, None] * p["each"][:, None]).at[2].set(p["padding"])
+        return jnp.sin(table[ids]).sum(axis=(1, 2))
+
+    params = {"a": TABLE, "b": normal(1, 7), "each": normal(2, 7), "gain": normal(3, 3), "padding": normal(4, 3)}
+    grads, _ = jax.jit(batch_grad(loss, sparse="^[ab]$"))(params, IDS)
+    assert (grads["a"].ids.size, grads["b"].ids.size) == (IDS.size, IDS.size)
+    assert_close(dense(grads), jax.grad(lambda p: loss(p, IDS).mean())(params), atol=1e-5)
+
+
+@pytest.mark.counts
+def test_a_function_before_a_lookup_makes_nothing_of_the_size_of_the_table():
+    def loss(p, ids):
+        return (p["gain"] * p["table"] / jnp.linalg.norm(p["table"], axis=1, keepdims=True)).at[0].set(0)[ids, :4]
+
+    params = {"table": jax.ShapeDtypeStruct((10**6, 16), jnp.float32), "gain": jnp.ones(16)}
+    assert scratch(batch_grad(loss, sparse="table", microbatch_size=4), params, jnp.arange(8)) < 10**5
+
+
 @pytest.mark.parametrize(
-    "use",
+    ("use", "remedy"),
     [
-        lambda t, i: t[i, :2],
-        lambda t, i: t[:, i].T,
-        lambda t, i: (2 * t)[i],
-        lambda t, i: t[i] + jnp.square(t).sum(),
-        lambda t, i: t[i] + lax.scan(lambda c, row: (c + row, None), jnp.zeros(3), t)[0],
-        lambda t, i: lax.cond(i[0] > 0, lambda: t[i], lambda: -t[i]),
-        lambda t, i: jax.nn.relu(t)[i],
+        (lambda t, i: t.reshape(-1, 1)[i], "Store it in the shape that it is looked up in"),
+        (lambda t, i: t[:, i].T, "Store it transposed"),
+        (lambda t, i: t[i] @ t.T, "tied weights"),
+        (lambda t, i: t[i] + jnp.square(t).sum(), "For an L2 term"),
+        (lambda t, i: t[i] + jnp.linalg.norm(t), r"For a metric.*stop_gradient"),
+        (
+            lambda t, i: t[i] * jnp.linalg.norm(t),
+            r"For a metric.*stop_gradient",
+        ),  # JAX has traced this function before.
+        (lambda t, i: lax.pad(t, 0.0, [(1, -1, 0), (0, 0, 0)])[i], "Look the rows up first"),
+        (lambda t, i: t[::-1][i], "Look the rows up first"),
+        (lambda t, i: t[i] + lax.scan(lambda c, row: (c + row, None), jnp.zeros(3), t)[0], "Close over the table"),
+        (lambda t, i: lax.cond(i[0] > 0, lambda: t[i], lambda: -t[i]), "outside"),
+        (lambda t, i: jax.nn.relu(t)[i], "Look the rows up first"),
     ],
 )
-def test_any_other_use_of_a_table_is_refused_by_name(use):
-    with pytest.raises(TypeError, match=r"params\['table'\] is marked sparse"):
+def test_any_other_use_of_a_table_is_refused_with_its_line_and_its_remedy(use, remedy):
+    line = rf"test_lookups\.py:{use.__code__.co_firstlineno} "
+    with pytest.raises(TypeError, match=rf"params\['table'\] is marked sparse, but .*{line}.*{remedy}"):
         batch_grad(lambda p, i: use(p["table"], i), sparse="table")({"table": TABLE}, jnp.arange(5))
+
+
+def test_losses_that_are_the_table_itself_are_refused():
+    with pytest.raises(TypeError, match="with no lookup"):
+        batch_grad(lambda t, x: t * x, sparse=True)(TABLE, TABLE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "use", "remedy"),
+    [
+        ((16, 131_072, 2), lambda t, i: t[3][i], r"table\[level \* rows \+ ids\]"),
+        ((131_072, 2), lambda t, i: jnp.concatenate([jnp.zeros((1, 2)), t[1:]])[i], r"table\.at\[0\]\.set\(0\)"),
+    ],
+)
+def test_a_lookup_that_takes_most_of_a_table_gets_a_warning(shape, use, remedy):
+    with pytest.warns(UserWarning, match=f"slower than a dense gradient.*{remedy}"):
+        jax.eval_shape(batch_grad(use, sparse=True), jax.ShapeDtypeStruct(shape, jnp.float32), jnp.arange(4))
 
 
 @pytest.mark.parametrize(

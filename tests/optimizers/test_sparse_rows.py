@@ -7,7 +7,7 @@ import pytest
 import accumax
 from accumax import RowSparse, sparse_rows
 from accumax._optimizers import tiles
-from tests.helpers import assert_close, assert_same_bits, normal, scratch, stepper, train
+from tests.helpers import assert_close, assert_same_bits, normal, on_a_cpu, scratch, stepper, train
 
 TABLE = normal(0, 6, 3)
 
@@ -135,6 +135,10 @@ TILED = {
     "master_weights": (accumax.master_weights(accumax.adamw(0.1)), True),
     "global clip": (optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1)), False),
     "lamb": (optax.lamb(0.1), False),
+    "rows that shift": (
+        optax.stateless_with_tree_map(lambda g, _: jax.lax.pad(g, 0.0, [(1, -1, 0), (0, 0, 0)][: g.ndim])),
+        False,
+    ),
     "noise": (optax.noisy_sgd(0.1, key=0), False),
 }
 
@@ -156,6 +160,18 @@ def test_tiles_give_what_all_rows_at_once_give_and_are_only_for_a_cpu(name, monk
     assert (loops("cpu") > before[0], loops("cuda")) == (TILED[name][1], before[1])
 
 
+def test_the_rows_that_the_last_tile_shares_are_updated_once(monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", 64)
+    grad = RowSparse(np.arange(67), normal(0, 67, 2), 90)
+    found, expected = (
+        train(sparse_rows(optax.adagrad(0.1)), [grad], jnp.ones((90, 2))),
+        train(optax.adagrad(0.1), [grad.to_dense()], jnp.ones((90, 2))),
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.counts
+@on_a_cpu
 @pytest.mark.parametrize(
     "inner", [accumax.adagrad(0.1), accumax.stochastic_rounding(accumax.adagrad(0.1, rowwise=True))]
 )

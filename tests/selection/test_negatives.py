@@ -88,3 +88,20 @@ def test_memory_follows_the_size_and_not_the_corpus():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         hard_negatives(**{"queries": QUERIES, "corpus": CORPUS, "k": 2} | options)
+
+
+def test_no_copy_of_a_positive_is_mined():
+    documents = np.random.default_rng(0).standard_normal((500, 32), np.float32)
+    queries, positives = documents + np.float32(0.1), jnp.arange(500)  # A JAX array, which the search closes over.
+    search = jax.jit(lambda *args: hard_negatives(*args, 1, positives=positives, relative_margin=0))
+    found = search(queries, np.concatenate([documents, documents]))
+    assert found.valid.all()
+    assert not (found.indices[:, 0] % 500 == positives).any()
+
+
+@pytest.mark.counts
+def test_no_kernel_compares_every_document_with_every_positive():
+    shapes = [jax.ShapeDtypeStruct((n, 32), jnp.float32) for n in (64, 10**5)]
+    search = lambda queries, corpus, positives: hard_negatives(queries, corpus, 8, positives=positives)
+    program = Program(compiled(search, *shapes, jnp.zeros((64, 200), int)))
+    assert max(x.elements for x in program.everywhere("compare")) < 2 * 64 * 4096

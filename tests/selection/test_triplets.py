@@ -8,7 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from accumax import hardest, mine_triplets, random_hard
-from tests.helpers import assert_close, normal, reference_cases, scratch
+from benchmarks.hlo import Program
+from tests.helpers import ON_A_GPU, assert_close, compiled, normal, reference_cases, scratch
 
 N = 9
 LABELS = np.array([0, 1, 0, 2, 1, 0, 0, 3, 1])
@@ -158,3 +159,55 @@ def test_memory_is_quadratic(select):
 def test_bad_input(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mine_triplets(**{"embeddings": GRID, "labels": LABELS, "select": hardest(2), "margin": 0.5} | options)
+
+
+@pytest.mark.parametrize("per", ["anchor", "pair", None])
+def test_the_choice_among_references_is_that_of_brute_force(per):
+    anchors, labels, valid = normal(5, 4, 3), np.array([1, 0, 7, 0]), np.array([True, True, True, False])
+    memory = {"references": DATA["padding"][0], "reference_labels": LABELS, "reference_valid": PADDED}
+    select, joined = (
+        hardest(12, max_loss=1.5),
+        [np.concatenate(x) for x in zip((anchors, labels, valid), memory.values(), strict=True)],
+    )
+    among_all = brute_force(*joined, "euclidean", 0.5, max_loss=1.5)
+    losses = {(a, p - 4, n - 4): x for (a, p, n), x in among_all.items() if a < 4 <= min(p, n)}
+    found = jax.jit(lambda: mine_triplets(anchors, labels, select, margin=0.5, per=per, valid=valid, **memory))()
+    assert chosen(found) == one_for_each(losses, per)[:12] != []
+    assert_close(found.losses[found.valid], np.array([losses[x] for x in chosen(found)]), atol=1e-5)
+
+
+def test_references_get_their_gradient():
+    def loss(anchors, references):
+        memory = {"references": references, "reference_labels": [0, 1]}
+        return mine_triplets(anchors, [0], hardest(1), margin=0, **memory).losses.sum()
+
+    assert_close(
+        jax.grad(loss, (0, 1))(jnp.zeros((1, 1)), jnp.array([[2.0], [-1]])), (np.array([[-2]]), np.ones((2, 1)))
+    )
+    with pytest.raises(ValueError, match="go together"):
+        mine_triplets(GRID, LABELS, hardest(1), margin=0, references=GRID)
+    with pytest.raises(ValueError, match="one width"):
+        mine_triplets(GRID, LABELS, hardest(1), margin=0, references=GRID[:, :1], reference_labels=LABELS)
+
+
+def test_distances_that_overflow_are_not_taken_for_a_loss_of_0():
+    mine = lambda scale, distance: mine_triplets(
+        scale * normal(0, N, 3), LABELS, hardest(3), margin=0.5, distance=distance
+    )
+    assert jnp.isnan(mine(1e20, "euclidean").losses).all()
+    assert_close(mine(1e20, "cosine"), mine(1, "cosine"))
+
+
+def test_labels_past_32_bits_stay_apart():
+    found = mine_triplets(GRID[:3], np.array([7, 7, 7 + 2**32]), hardest(2), margin=9)
+    assert sorted(chosen(found)) == [(0, 1, 2), (1, 0, 2)]
+
+
+@pytest.mark.counts
+@pytest.mark.skipif(not ON_A_GPU, reason="a CPU wants small blocks, which stay in its cache")
+@pytest.mark.parametrize(
+    "select", [hardest(100, min_loss=0, max_loss=0.2), random_hard(100)], ids=["hardest", "random"]
+)
+def test_an_accelerator_launches_few_kernels(select):
+    mine = lambda x, y, key: mine_triplets(x, y, select, margin=0.2, key=key)
+    assert Program(compiled(mine, jnp.zeros((1024, 768)), jnp.zeros(1024, int), jax.random.key(0))).launches() <= 500
