@@ -1,11 +1,11 @@
-"""Fine-tune GPT-2 on a text file: with LoRA, or all its weights in little memory.
+"""Fine-tune GPT-2 on long sequences of a text file: with LoRA, or all its weights in little memory.
 
-Batches differ in length, so each counts by its tokens. The adapters are packed: AdamW updates one buffer.
+The model is written with no checkpoint. accumax recomputes its activations, runs its output layer in chunks of tokens,
+and splits each update's sequences by length, so that little padding is computed.
 """
 
 import argparse
-import itertools
-import time
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,17 @@ from jax import Array
 
 import accumax
 from helpers import cli
-from helpers.pretrained import layer_norm, load_gpt2, save_weights, token_batches
+from helpers.costs import Meter, Report, in_a_new_process, peak_bytes
+from helpers.pretrained import Sequences, layer_norm, load_gpt2, save_weights, token_sequences
 from helpers.text import python_manual, read_text
 
 ADAPTED = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 FULL = ("small", "float32", "optax")
+CHUNK = 256  # Tokens whose logits exist at one time.
+# Left to itself, XLA on a CPU recomputes every layer at once, and so saves nothing. Other devices ignore this.
+SAVE_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 Tensors = dict[str, Any]
+Step = Callable[..., tuple[optax.Params, optax.OptState, Array]]
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -34,14 +39,22 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--full",
         choices=FULL,
-        help="train all weights, not adapters: small has bfloat16 weights and 8-bit moments, and optax is plain Optax",
+        help="train all weights, not adapters: small has bfloat16 weights and sums, and 8-bit moments"
+        ", and optax is plain Optax",
     )
-    parser.memory_budget("how many paragraphs to differentiate at a time")
+    parser.add_argument("--no-split", action="store_true", help="pad every sequence to --max-length, for comparison")
+    parser.add_argument("--compare", action="store_true", help="first do the same with plain Optax, in another process")
+    parser.memory_budget("how many sequences to differentiate at a time")
     parser.count("--rank", 8, "of each adapter")
-    parser.count("--batch-size", 4, "paragraphs in a batch")
-    parser.count("--max-length", 64, "tokens in a paragraph, beyond which it is cut")
-    parser.count("--accumulate-grad-batches", 4, "multiplies the batch: batches in one update")
-    parser.count("--updates", 30, "updates to make")
+    parser.count("--batch-size", 1, "sequences of the full length in a batch; more of shorter ones")
+    parser.add_argument(
+        "--max-length",
+        type=cli.count,
+        metavar="N",
+        help="tokens in a sequence (default: the most that the model takes)",
+    )
+    parser.count("--accumulate-grad-batches", 16, "multiplies the batch: batches in one update")
+    parser.count("--updates", 8, "updates to make")
     parser.number("--learning-rate", None, "at the start; it falls to 0 (default: 0.002, or with --full 0.0001)")
     parser.output("--adapters", "out/lora.safetensors", "where to save them, or with --full the weights")
     parser.seed()
@@ -50,6 +63,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     if flags.full == "optax" and flags.memory_budget:
         cli.fail("--full optax has no microbatches for --memory-budget to size. Use --full float32 or --full small.")
     flags.learning_rate = flags.learning_rate or (1e-4 if flags.full else 2e-3)
+    flags.plain = flags.full == "optax"
     return flags
 
 
@@ -64,7 +78,7 @@ def init_adapters(key: Array, weights: Tensors, layers: int, rank: int) -> Tenso
 
 
 def gpt2(config: dict[str, Any], weights: Tensors, adapters: Tensors, tokens: Array) -> Array:
-    """Return the logits of the token that follows each token."""
+    """Return the last hidden vector of each token."""
 
     def linear(name: str, x: Array) -> Array:
         change = x @ adapters[name]["down"] @ adapters[name]["up"] if adapters else 0
@@ -79,88 +93,114 @@ def gpt2(config: dict[str, Any], weights: Tensors, adapters: Tensors, tokens: Ar
         attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
         x += linear(f"{block}.attn.c_proj", attended.reshape(x.shape))
         x += linear(f"{block}.mlp.c_proj", jax.nn.gelu(linear(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
-    return norm("ln_f", x) @ weights["wte.weight"].T
+    return norm("ln_f", x)
 
 
-def optimizer(flags: argparse.Namespace) -> optax.GradientTransformation:
-    rate = optax.cosine_decay_schedule(flags.learning_rate, flags.updates)
-    if flags.full == "optax":
-        return optax.MultiSteps(
-            optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)), flags.accumulate_grad_batches
-        )
-    adamw = (
-        accumax.stochastic_rounding(accumax.adamw(rate, state_bits=8)) if flags.full == "small" else accumax.adamw(rate)
-    )
-    return accumax.accumulate(optax.chain(accumax.clip_by_global_norm(1.0), adamw), flags.accumulate_grad_batches)
+def head(table: Array, tokens: tuple[Array, Array]) -> Array:
+    """The output layer, which is tied to the embedding, and each token's loss."""
+    hidden, targets = tokens
+    return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets)
 
 
-def plain_optax_step(loss_fn: Callable[..., Array], tx: optax.GradientTransformation) -> Callable[..., tuple]:
+def accumax_step(flags: argparse.Namespace, loss_fn: Callable[..., Array]) -> tuple[optax.GradientTransformation, Step]:
+    rate, is_small = optax.cosine_decay_schedule(flags.learning_rate, flags.updates), flags.full == "small"
+    adamw = accumax.stochastic_rounding(accumax.adamw(rate, state_bits=8)) if is_small else accumax.adamw(rate)
+    inner = optax.chain(accumax.clip_by_global_norm(1.0), adamw)
+    tx = accumax.accumulate(inner, every_k=None, accumulator_dtype=jnp.bfloat16 if is_small else None)
+    fused = accumax.make_step(accumax.batch_grad(loss_fn, remat=True), tx)
+
+    def step(params: optax.Params, state: optax.OptState, part: Sequences, frozen: Tensors, is_last: Array) -> tuple:
+        # The window weighs each part by its real tokens, so its gradient is the mean over all of them.
+        params, state, info = fused(params, state, part, frozen, weights=part.mask, flush=is_last)
+        return params, state, info.loss
+
+    return tx, step
+
+
+def optax_step(flags: argparse.Namespace, loss_fn: Callable[..., Array]) -> tuple[optax.GradientTransformation, Step]:
     """For comparison. It gives every batch the same weight, however many tokens it has."""
+    rate = optax.cosine_decay_schedule(flags.learning_rate, flags.updates)
+    tx = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)), flags.accumulate_grad_batches)
 
-    def step(params: Tensors, state: optax.OptState, tokens: Array, frozen: Tensors, weights: Array) -> tuple:
-        loss, grads = jax.value_and_grad(lambda p: jnp.average(loss_fn(p, tokens, frozen), weights=weights))(params)
+    def step(params: optax.Params, state: optax.OptState, part: Sequences, frozen: Tensors, _: Array) -> tuple:
+        loss, grads = jax.value_and_grad(lambda p: jnp.average(loss_fn(p, part, frozen), weights=part.mask))(params)
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, accumax.GradInfo(loss, weights.sum(), *[None] * 4)
+        return optax.apply_updates(params, updates), state, loss
 
-    return step
+    return tx.gradient_transformation(), step
 
 
-def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
-    flags = parse_flags(argv)
+def fine_tune(flags: argparse.Namespace, save: bool = True) -> Report:
     text = read_text(flags.text) if flags.text else python_manual()
     config, encode, frozen = load_gpt2(flags.model)
-    if flags.max_length > config["n_positions"]:
-        cli.fail(f"--max-length {flags.max_length} is beyond the model. Use {config['n_positions']} or less.")
-    batches = token_batches(text, encode, flags.batch_size, flags.max_length, flags.seed)
-    if len(batches) < 2:
-        cli.fail("The text does not make one batch to train on and one to hold out. Give more, or lower --batch-size.")
-    split = int(np.clip(len(batches) // 10, 1, 24))
-    held_out, train = batches[:split], itertools.cycle(batches[split:])
+    length = flags.max_length or config["n_positions"]
+    if length > config["n_positions"]:
+        cli.fail(f"--max-length {length} is beyond the model. Use {config['n_positions']} or less.")
+    sequences = token_sequences(text, encode, length)
+    order = np.random.default_rng(flags.seed).permutation(len(sequences.mask))
+    if len(order) < 2:
+        cli.fail("The text does not make one batch to train on and one to hold out. Give more, or lower --max-length.")
+    held_out, train = np.split(order, [np.clip(len(order) // 10, 1, 24)])
+    updates = np.resize(train, (flags.updates, flags.accumulate_grad_batches * flags.batch_size))
 
     if flags.full:
         params, frozen = optax.tree.cast(frozen, jnp.bfloat16 if flags.full == "small" else None), {}
     else:
         params = init_adapters(jax.random.key(flags.seed), frozen, config["n_layer"], flags.rank)
-        params = params if flags.no_pack else accumax.pack(params)
+        params = params if flags.no_pack or flags.plain else accumax.pack(params)
 
     def unpacked(params: optax.Params) -> Tensors:
         return params.unpack() if isinstance(params, accumax.Packed) else params
 
     @jax.jit
-    def loss_fn(params: optax.Params, tokens: Array, frozen: Tensors) -> Array:
+    def loss_fn(params: optax.Params, batch: Sequences, frozen: Tensors) -> Array:
         """One loss for each token."""
-        logits = gpt2(config, *((params, {}) if flags.full else (frozen, unpacked(params))), tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+        weights, adapters = (params, {}) if flags.full else (frozen, unpacked(params))
+        tokens = jax.lax.collapse(gpt2(config, weights, adapters, batch.tokens), 0, 2), batch.targets.ravel()
+        losses = (head if flags.plain else accumax.chunked(head, CHUNK))(weights["wte.weight"], tokens)
+        return losses.reshape(batch.targets.shape)
+
+    tx, step = (optax_step if flags.plain else accumax_step)(flags, loss_fn)
+    jit = functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=None if flags.plain else SAVE_MEMORY)
+    state, size = tx.init(params), flags.batch_size
+    if flags.memory_budget and not flags.plain:
+
+        def build(size: int) -> Step:
+            return jit(lambda params, state, batch, *args: step(params, state, batch.take(slice(size)), *args))
+
+        batch = sequences.take(updates[0, :size])
+        size = cli.size_within(flags.memory_budget, build, size, params, state, batch, frozen, True)
+
+    def parts_of(rows: np.ndarray) -> list[Sequences]:
+        if flags.plain or flags.no_split:
+            return [sequences.take(rows[i : i + size]) for i in range(0, len(rows), size)]
+        return accumax.split_by_length(sequences.take(rows), sequences.mask[rows], max_tokens=size * length)
 
     def perplexity(params: optax.Params) -> float:
-        total = sum((loss_fn(params, tokens, frozen) * weights).sum() for tokens, weights in held_out)
-        return cli.finite(jnp.exp(total / sum(weights.sum() for _, weights in held_out)))
+        total = sum((loss_fn(params, part, frozen) * part.mask).sum() for part in parts_of(held_out))
+        return cli.finite(jnp.exp(total / sequences.mask[held_out].sum()))
 
-    def build(size: int) -> Callable[..., tuple]:
-        # The step weighs each batch by its real tokens, so the window's gradient is the mean over all of them.
-        step = accumax.make_step(accumax.batch_grad(loss_fn, microbatch_size=size), tx)
-        return jax.jit(plain_optax_step(loss_fn, tx) if flags.full == "optax" else step, donate_argnums=(0, 1))
-
-    tx, size, seconds = optimizer(flags), flags.batch_size, []
-    state, (tokens, weights) = tx.init(params), max(batches, key=lambda batch: batch[0].size)
-    if flags.memory_budget:
-        size = cli.size_within(flags.memory_budget, build, size, params, state, tokens, frozen, weights=weights)
-    step = build(size)
-    peak = accumax.fit_size(
-        lambda _: step, params, state, tokens, frozen, weights=weights, sizes=[size], budget="1e18"
-    ).peak_bytes
-    print(f"peak memory of a step: {peak / 1e6:,.0f} MB")
     print(f"held-out perplexity before: {(before := perplexity(params)):.1f}")
-    for _ in (bar := cli.progress(range(flags.updates), "update")):
-        for tokens, weights in itertools.islice(train, flags.accumulate_grad_batches):
-            start = time.perf_counter()
-            params, state, info = jax.block_until_ready(step(params, state, tokens, frozen, weights=weights))
-            seconds.append(time.perf_counter() - start)
-            bar.set_postfix(loss=f"{cli.finite(info.loss):.2f}", refresh=False)
-    print(f"held-out perplexity after:  {(after := perplexity(params)):.1f}")
-    print(f"median step: {1e3 * np.median(seconds):.0f} ms")
-    save_weights(flags.adapters, unpacked(params))
-    return before, after
+    compiled, meter = jit(step), Meter()
+    for rows in (bar := cli.progress(updates, "update")):
+        for part in (parts := parts_of(rows)):
+            with meter.timing(part.mask):
+                params, state, loss = jax.block_until_ready(compiled(params, state, part, frozen, part is parts[-1]))
+            bar.set_postfix(loss=f"{cli.finite(loss):.2f}", refresh=False)
+    report = Report(before, perplexity(params), meter.tokens_a_second(), peak_bytes())
+    if save:
+        save_weights(flags.adapters, unpacked(params))
+    return report
+
+
+def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
+    flags, reports = parse_flags(argv), {}
+    if flags.compare:  # A process has one peak, so this needs its own.
+        reports["plain Optax"] = in_a_new_process(fine_tune, argparse.Namespace(**vars(flags) | {"plain": True}), False)
+    report = reports["plain Optax" if flags.plain else "accumax"] = fine_tune(flags)
+    for name, result in reports.items():
+        print(f"{name:13}{result}")
+    return report.before, report.after
 
 
 if __name__ == "__main__":

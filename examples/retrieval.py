@@ -4,12 +4,14 @@ Each batch embeds every image of a pool of triplets once, scores the triplets, c
 """
 
 import argparse
+import functools
 import itertools
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,7 @@ from helpers.images import DATA_HELP, Images, load_images
 from helpers.ranking import Quality, class_sampler, quality, save_picture, triplet_sampler
 
 MARGIN = 0.2
+WIDTH = 32
 MINING = {
     "hardest": lambda k: accumax.hardest(k, min_loss=0),
     "semi-hard": lambda k: accumax.hardest(k, min_loss=0, max_loss=MARGIN),
@@ -40,6 +43,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         type=cli.count,
         metavar="N",
         help="in place of a pool, mine among all triplets of a class-balanced batch of N images",
+    )
+    parser.add_argument(
+        "--memory",
+        type=cli.count,
+        metavar="N",
+        help="with --all-triplets-of, take positives and negatives from the last N images, as they were embedded then",
     )
     parser.add_argument(
         "--score-each-triplet", action="store_true", help="embed an image anew for each triplet, for comparison"
@@ -74,6 +83,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     cli.check_output("--picture", flags.picture)
     if flags.all_triplets_of and (flags.mining == "none" or flags.score_each_triplet):
         cli.fail("--all-triplets-of mines from embeddings. Leave out --mining none and --score-each-triplet.")
+    if flags.memory and not (flags.all_triplets_of and flags.all_triplets_of <= flags.memory):
+        cli.fail(f"--memory {flags.memory} holds whole batches. Give --all-triplets-of {flags.memory} or less.")
     if flags.mining != "none" and not flags.all_triplets_of and flags.k > flags.pool:
         cli.fail(f"--k {flags.k} is more than --pool {flags.pool}. Lower --k, or raise --pool.")
     size = flags.simulated_batch_size or flags.k * (flags.accumulate_grad_batches or 1)
@@ -82,7 +93,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def init_model(key: Array, pixels: int) -> list[dict[str, Array]]:
-    shapes = itertools.pairwise([pixels, 256, 128, 32])
+    shapes = itertools.pairwise([pixels, 256, 128, WIDTH])
     initial = jax.nn.initializers.he_normal()
     return [{"w": initial(jax.random.fold_in(key, i), s), "b": jnp.zeros(s[1])} for i, s in enumerate(shapes)]
 
@@ -103,16 +114,41 @@ def triplet_loss(params: accumax.Packed, triplets: Array, images: Array) -> Arra
     return optax.losses.triplet_margin_loss(*embed(params, images[triplets.T]), margin=MARGIN)
 
 
-def chosen_triplets(
+class Memory(NamedTuple):
+    """The images of the last batches, newest first, with the embeddings that they had then."""
+
+    rows: Array  # -1 until there has been an image for the place.
+    embeddings: Array
+
+    @classmethod
+    def empty(cls, size: int) -> "Memory":
+        return cls(jnp.full(size, -1, jnp.int32), jnp.zeros((size, WIDTH)))
+
+    def after(self, batch: "Memory") -> "Memory":
+        return jax.tree.map(lambda new, old: jnp.concatenate([new, old])[: len(old)], batch, self)
+
+
+def mined_triplets(
+    flags: argparse.Namespace, params: accumax.Packed, memory: Memory, drawn: Array, train: Images, key: Array
+) -> tuple[Array, Array, Memory]:
+    """Return the triplets chosen among all that a batch's images anchor, which of them are real, and the new memory."""
+    embeddings, select = embed(params, train.pixels[drawn]), MINING[flags.mining](flags.k)
+    mine = functools.partial(accumax.mine_triplets, embeddings, train.labels[drawn], select, margin=MARGIN, key=key)
+    if not flags.memory:
+        mined = mine()
+        return drawn[mined.indices], mined.valid, memory
+    # Old embeddings only choose. The loss embeds the chosen images anew, so all three of a triplet are trained.
+    rows, references = memory = memory.after(Memory(drawn, embeddings))
+    mined = mine(references=references, reference_labels=train.labels[rows], reference_valid=rows >= 0)
+    return jnp.column_stack([drawn[mined.indices[:, 0]], rows[mined.indices[:, 1:]]]), mined.valid, memory
+
+
+def scoring_keywords(
     flags: argparse.Namespace, params: accumax.Packed, drawn: Array, train: Images, key: Array
-) -> tuple[Array, dict[str, Array]]:
-    """Return the triplets of a batch, and the keywords that tell the step how to choose among them."""
-    if flags.all_triplets_of:
-        embeddings, select = embed(params, train.pixels[drawn]), MINING[flags.mining](flags.k)
-        mined = accumax.mine_triplets(embeddings, train.labels[drawn], select, margin=MARGIN, key=key)
-        return drawn[mined.indices], {"weights": mined.valid}
+) -> dict[str, Array]:
+    """Return the keywords that tell the step how to choose among a pool of triplets."""
     if flags.mining == "none" or flags.score_each_triplet:
-        return drawn, {"select_key": key}
+        return {"select_key": key}
     # A pool names each image many times, unless the images far outnumber it.
     rows, places = (
         (jnp.arange(len(train.labels)), drawn)
@@ -122,7 +158,7 @@ def chosen_triplets(
     embeddings = accumax.chunked(lambda params, rows: embed(params, train.pixels[rows]), flags.scoring_size)(
         params, rows
     )
-    return drawn, {"scores": optax.losses.triplet_margin_loss(*embeddings[places.T], margin=MARGIN), "select_key": key}
+    return {"scores": optax.losses.triplet_margin_loss(*embeddings[places.T], margin=MARGIN), "select_key": key}
 
 
 def warn_of_collapse(embeddings: Array) -> None:
@@ -148,29 +184,36 @@ def main(argv: Sequence[str] | None = None) -> Quality:
     rate = optax.cosine_decay_schedule(flags.learning_rate, flags.updates)
     tx = accumax.accumulate(optax.chain(accumax.clip_by_global_norm(1.0), accumax.adamw(rate)), flags.every_k)
 
-    def build(size: int) -> Callable[..., tuple[accumax.Packed, optax.OptState, accumax.GradInfo]]:
+    def build(size: int) -> Callable[..., tuple]:
         grad_fn = accumax.batch_grad(
             triplet_loss, select=select, microbatch_size=size, scoring_size=select and flags.scoring_size
         )
 
-        def step(params: accumax.Packed, state: optax.OptState, drawn: Array, train: Images, key: Array) -> tuple:
-            triplets, keywords = chosen_triplets(flags, params, drawn, train, key)
-            return accumax.make_step(grad_fn, tx)(params, state, triplets, train.pixels, **keywords)
+        def step(
+            params: accumax.Packed, state: optax.OptState, memory: Memory, drawn: Array, train: Images, key: Array
+        ) -> tuple:
+            if flags.all_triplets_of:
+                triplets, is_real, memory = mined_triplets(flags, params, memory, drawn, train, key)
+                keywords = {"weights": is_real}
+            else:
+                triplets, keywords = drawn, scoring_keywords(flags, params, drawn, train, key)
+            return *accumax.make_step(grad_fn, tx)(params, state, triplets, train.pixels, **keywords), memory
 
         return jax.jit(step, donate_argnums=(0, 1))
 
     model_key, key = jax.random.split(jax.random.key(flags.seed))
     params, train = accumax.pack(init_model(model_key, train.pixels[0].size)), jax.device_put(train)
-    state, size, curve, seconds = tx.init(params), flags.microbatch_size, [], []
+    state, memory = tx.init(params), Memory.empty(flags.memory or 0)
+    size, curve, seconds = flags.microbatch_size, [], []
     if flags.memory_budget:
         shape = jax.ShapeDtypeStruct((drawn,) if flags.all_triplets_of else (drawn, 3), jnp.int32)
-        size = cli.size_within(flags.memory_budget, build, flags.k, params, state, shape, train, key)
+        size = cli.size_within(flags.memory_budget, build, flags.k, params, state, memory, shape, train, key)
     step = build(size)
     for update in (bar := cli.progress(range(1, flags.updates + 1), "update")):
         start = time.perf_counter()
         for _ in range(flags.every_k):
             key, batch_key = jax.random.split(key)
-            params, state, info = step(params, state, sample(drawn), train, batch_key)
+            params, state, info, memory = step(params, state, memory, sample(drawn), train, batch_key)
             cli.finite(info.loss)
         seconds.append(time.perf_counter() - start)
         bar.set_postfix(loss=f"{accumax.last_window(state).value:.3f}", refresh=False)

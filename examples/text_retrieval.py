@@ -76,7 +76,7 @@ def info_nce(embed: Embed, weights: Weights, batch: dict[str, Array]) -> Array:
     documents = batch["documents"].reshape(-1, batch["documents"].shape[-1])
     logits = embed(weights, batch["queries"]) @ embed(weights, documents).T / TEMPERATURE
     labels, ids = jnp.arange(len(logits)) * batch["ids"].shape[1], batch["ids"].ravel()
-    # One query's mined negative may be another's right answer, and a negative of -1 is padding.
+    # A query's answer may be in the batch again, as another's answer or negative. A negative of -1 is padding.
     wrong = (ids != batch["ids"][:, :1]) & (ids >= 0)
     return optax.softmax_cross_entropy_with_integer_labels(
         jnp.where(wrong | (jnp.arange(len(ids)) == labels[:, None]), logits, -1e9), labels
@@ -94,7 +94,8 @@ class Quality(NamedTuple):
 def quality(embed: Embed, weights: Weights, pairs: Split) -> Quality:
     scores = np.asarray(embed(weights, pairs.queries) @ embed(weights, pairs.documents).T)
     cli.finite(scores.sum())
-    ranks = (scores >= np.diag(scores)[:, None]).sum(axis=1)  # A tie counts against the right document.
+    # A tie counts against the right document.
+    ranks = (scores >= np.take_along_axis(scores, pairs.answers[:, None], axis=1)).sum(axis=1)
     return Quality(100 * float(np.mean(1 / ranks)), 100 * float(np.mean(ranks == 1)))
 
 
@@ -109,7 +110,7 @@ def fine_tune(
         return jax.jit(accumax.make_step(grad_fn, tx), donate_argnums=(0, 1))
 
     def batch_of(rows: np.ndarray) -> dict[str, np.ndarray]:
-        ids = np.column_stack([rows, negatives[rows]]).astype(np.int32)
+        ids = np.column_stack([train.answers[rows], negatives[rows]]).astype(np.int32)
         return {"queries": train.queries[rows], "documents": train.documents[ids], "ids": ids}
 
     weights, size, count = jax.tree.map(jnp.copy, weights), flags.chunk_size, min(flags.batch_size, len(negatives))
@@ -136,8 +137,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Quality]:
     encoder = functools.partial(bert, config)
     embed = jax.jit(accumax.chunked(encoder, flags.chunk_size))
     results = {"before training": quality(embed, pretrained, held_out)}
-    queries, documents = (embed(pretrained, tokens) for tokens in train)
-    mined = accumax.hard_negatives(queries, documents, 1, positives=np.arange(len(queries)), relative_margin=0.05)
+    queries, documents = embed(pretrained, train.queries), embed(pretrained, train.documents)
+    mined = accumax.hard_negatives(queries, documents, 1, positives=train.answers, relative_margin=0.05)
 
     negatives = {"in-batch negatives": np.zeros((len(queries), 0), int), "and a mined one": np.asarray(mined.indices)}
     runs = {name: fine_tune(flags, encoder, pretrained, train, ids) for name, ids in negatives.items()}

@@ -1,4 +1,4 @@
-"""The files of a pretrained GPT-2 or BERT, and a text as batches of its tokens."""
+"""The files of a pretrained GPT-2 or BERT, and a text as sequences of its tokens."""
 
 import json
 from collections.abc import Callable
@@ -15,12 +15,10 @@ from jax import Array
 from tokenizers import Tokenizer
 
 from helpers.cli import fail, saving
-from helpers.text import split_paragraphs
+from helpers.text import split_sections
 
 Encoder = Callable[[str], list[int]]
 Config = dict[str, Any]
-Batch = tuple[np.ndarray, np.ndarray]
-"""Tokens of shape (n, length + 1), and a weight for each token but the first: 1, or 0 for padding."""
 
 
 class Pretrained(NamedTuple):
@@ -86,26 +84,25 @@ def save_weights(file: Path, weights: optax.Params) -> None:
         file.write_bytes(safetensors.numpy.save(tensors))
 
 
-def token_batches(text: str, encode: Encoder, size: int, max_length: int, seed: int) -> list[Batch]:
-    """Return shuffled batches of paragraphs of like length. A long paragraph is cut into several."""
+class Sequences(NamedTuple):
+    """All of shape (sequences, length), and padded on the right."""
+
+    tokens: np.ndarray
+    targets: np.ndarray  # The token that follows each.
+    mask: np.ndarray  # False for padding.
+
+    def take(self, rows: np.ndarray | slice) -> "Sequences":
+        return Sequences(*(x[rows] for x in self))
+
+
+def token_sequences(text: str, encode: Encoder, length: int) -> Sequences:
+    """Return each section of a text as a sequence. A long section is cut into several."""
     rows = [
-        ids[start : start + max_length + 1]
-        for ids in map(encode, split_paragraphs(text))
-        for start in range(0, len(ids) - 1, max_length)
+        ids[start : start + length + 1]
+        for ids in map(encode, split_sections(text))
+        for start in range(0, len(ids) - 1, length)
     ]
-
-    def padded_length(row: list[int]) -> int:
-        # Each length compiles once, so there are few.
-        return min(16 * -(-(len(row) - 1) // 16), max_length)
-
-    rng = np.random.default_rng(seed)
-    rows = sorted((rows[i] for i in rng.permutation(len(rows))), key=padded_length)
-    batches = []
-    for start in rng.permutation(range(0, len(rows), size)):
-        group = rows[start : start + size]
-        length = max(map(padded_length, group))
-        tokens, weights = np.zeros((size, length + 1), np.int32), np.zeros((size, length), np.float32)
-        for i, row in enumerate(group):
-            tokens[i, : len(row)], weights[i, : len(row) - 1] = row, 1
-        batches.append((tokens, weights))
-    return batches
+    ids = np.full((len(rows), length + 1), -1, np.int32)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row)] = row
+    return Sequences(ids[:, :-1].clip(0), ids[:, 1:].clip(0), ids[:, 1:] >= 0)

@@ -34,7 +34,7 @@ def read_text(file: Path) -> str:
 
 def python_manual() -> str:
     """Return the language reference, as `help()` shows it."""
-    return "\n\n".join(pydoc_data.topics.topics.values())
+    return "\n\n\n".join(pydoc_data.topics.topics.values())
 
 
 def python_source() -> str:
@@ -51,7 +51,16 @@ def split_words(text: str) -> list[str]:
     return unicodedata.normalize("NFC", text.translate(gaps | inside)).lower().split()
 
 
-def split_paragraphs(text: str) -> list[str]:
-    """Return each paragraph once, on one line. A repeated one could be both trained on and held out."""
-    paragraphs = (" ".join(part.split()) for part in re.split(r"\n\s*\n", text))
-    return list(dict.fromkeys(filter(None, paragraphs)))
+def split_sections(text: str) -> list[str]:
+    """Return the parts between which two lines or more are blank, with a line for each paragraph.
+
+    A paragraph is kept once. A repeated one could be both trained on and held out.
+    """
+    sections: dict[int, list[str]] = {}
+    seen = {""}
+    for number, section in enumerate(re.split(r"\n\s*\n\s*\n", text)):
+        for paragraph in (" ".join(part.split()) for part in re.split(r"\n\s*\n", section)):
+            if paragraph not in seen:
+                seen.add(paragraph)
+                sections.setdefault(number, []).append(paragraph)
+    return ["\n".join(paragraphs) for paragraphs in sections.values()]

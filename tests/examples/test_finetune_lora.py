@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -8,12 +9,12 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 import finetune_lora
-from helpers.pretrained import load_gpt2, token_batches
-from helpers.text import python_manual, split_paragraphs
+from helpers.pretrained import load_gpt2, token_sequences
+from helpers.text import python_manual, split_sections
 
 LETTERS = "abcdefgh"
 CONFIG = {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_positions": 32, "layer_norm_epsilon": 1e-5}
-TEXT = "\n\n".join((LETTERS * 6)[start:stop] for start in range(8) for stop in range(10, 46, 5))
+TEXT = "\n\n\n".join((LETTERS * 6)[start:stop] for start in range(8) for stop in range(10, 46, 5))
 
 
 def write_model(folder, **config):
@@ -42,28 +43,29 @@ def test_the_forward_pass_gives_the_logits_of_transformers(tmp_path):
     recorded = [0.59114, -1.17297, -1.35789, 2.3046, -3.09248, -2.32172, 1.78475, -1.53442]
     config, _, weights = load_gpt2(write_model(tmp_path))
     adapters = finetune_lora.init_adapters(jax.random.key(0), weights, 2, rank=2)
-    logits = jax.jit(lambda *args: finetune_lora.gpt2(config, *args))(weights, adapters, np.array([[3, 1, 4, 1, 5]]))
-    np.testing.assert_allclose(logits[0, -1], recorded, atol=1e-4)
+    hidden = jax.jit(lambda *args: finetune_lora.gpt2(config, *args))(weights, adapters, np.array([[3, 1, 4, 1, 5]]))
+    np.testing.assert_allclose(hidden[0, -1] @ weights["wte.weight"].T, recorded, atol=1e-4)
 
 
-def test_perplexity_falls_alike_packed_and_unpacked(tmp_path):
-    before, after = run(tmp_path, flags="--learning-rate 0.02")
+def test_perplexity_falls_alike_packed_and_split_or_neither(tmp_path):
+    before, after = run(tmp_path, flags="--learning-rate 0.02 --updates 30")
     assert after < 0.7 * before
     saved = safetensors.numpy.load_file(tmp_path / "adapters")
     assert len(saved) == 16
     assert all(x.any() for x in saved.values())
-    assert run(tmp_path, flags="--learning-rate 0.02 --no-pack") == pytest.approx((before, after), rel=1e-2)
+    assert run(tmp_path, flags="--learning-rate 0.02 --updates 30 --no-pack --no-split") == pytest.approx(
+        (before, after), rel=1e-2
+    )
 
 
-def test_batches_differ_in_length_and_weigh_every_token_once(tmp_path):
-    batches = token_batches(TEXT, load_gpt2(write_model(tmp_path)).encode, 3, 32, seed=0)
-    assert {tokens.shape for tokens, _ in batches} == {(3, 17), (3, 33)}
-    targets = np.concatenate([tokens[:, 1:][weights > 0] for tokens, weights in batches])
-    assert sorted(LETTERS[i] for i in targets) == sorted("".join(part[1:] for part in TEXT.split()))
+def test_every_token_but_the_first_of_a_section_is_a_target_once(tmp_path):
+    tokens, targets, mask = token_sequences(TEXT, load_gpt2(write_model(tmp_path)).encode, 32)
+    assert "".join(LETTERS[i] for i in targets[mask]) == "".join(part[1:] for part in TEXT.split())
+    assert "".join(LETTERS[i] for i in tokens[mask]) == "".join(part[:-1] for part in TEXT.split())
 
 
 def test_the_default_text_has_no_paragraph_twice():
-    paragraphs = split_paragraphs(python_manual())
+    paragraphs = "\n".join(split_sections(python_manual())).splitlines()
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
@@ -81,8 +83,11 @@ def test_bad_input_is_named(tmp_path, options, message):
         run(tmp_path, **options)
 
 
-@pytest.mark.parametrize("way", ["small --memory-budget 1GiB", "optax"])
-def test_all_weights_can_be_trained(tmp_path, way):
-    before, after = run(tmp_path, flags=f"--learning-rate 0.02 --updates 15 --full {way}")
+def test_all_weights_can_be_trained_in_little_memory_and_beside_plain_optax(tmp_path, capfd):
+    flags = "--learning-rate 0.02 --updates 15 --full small --memory-budget 1GiB --no-split --compare"
+    before, after = run(tmp_path, flags=flags)
     assert after < 0.7 * before
     assert len(safetensors.numpy.load_file(tmp_path / "adapters")) == 28
+    report = r"(plain Optax|accumax) +held-out perplexity ([\d.]+), [\d,]+ tokens a second, [\d,]+ MB"
+    perplexities = dict(re.findall(report, capfd.readouterr().out))
+    assert float(perplexities["plain Optax"]) == pytest.approx(float(perplexities["accumax"]), rel=0.15)

@@ -9,7 +9,7 @@ import pytest
 
 import accumax
 import retrieval
-from helpers.images import load_images
+from helpers.images import Images, load_images
 from helpers.ranking import class_sampler, quality, triplet_sampler
 from tests.helpers import ROOT, SCRIPT_ENVIRONMENT
 
@@ -88,6 +88,7 @@ def test_damaged_data_is_named(run, tmp_path, labels, encode, message):
         ("--simulated-batch-size 200 --accumulate-grad-batches 2", "not allowed with"),
         ("--pool 50", "--k 100 is more than --pool 50"),
         ("--all-triplets-of 40 --mining none", "mines from embeddings"),
+        ("--memory 100", "Give --all-triplets-of 100 or less"),
         ("--memory-budget lots", "is not an amount of memory"),
         ("--k 0", "--k: 0 is not allowed"),
         ("--learning-rate nan", "--learning-rate: nan is not allowed"),
@@ -127,6 +128,22 @@ def test_embedding_each_image_once_chooses_the_triplets_that_scoring_each_would(
 def test_mining_among_all_triplets_within_a_memory_budget(run, capsys):
     assert run("--all-triplets-of 60 --mining semi-hard --updates 60 --memory-budget 1GiB").map_at_r > 75
     assert "Size 100 fits" in capsys.readouterr().out
+
+
+def test_a_memory_offers_the_images_of_earlier_batches_and_no_empty_place():
+    flags = retrieval.parse_flags(["--all-triplets-of", "2", "--memory", "6", "--k", "8"])
+    train = Images(jax.random.uniform(jax.random.key(0), (4, 2, 2)), jnp.array([0, 1, 0, 1]))
+    params, memory = accumax.pack(retrieval.init_model(jax.random.key(0), 4)), retrieval.Memory.empty(6)
+    mine = jax.jit(
+        lambda memory, drawn: retrieval.mined_triplets(flags, params, memory, drawn, train, jax.random.key(0))
+    )
+    triplets, is_real, memory = mine(mine(memory, jnp.array([0, 1]))[2], jnp.array([2, 3]))
+    assert memory.rows.tolist() == [2, 3, 0, 1, -1, -1]
+    anchors, positives, negatives = np.asarray(triplets[is_real]).T
+    assert set(anchors) <= {2, 3}
+    assert {0, 1} & set(positives)
+    assert (anchors % 2 == positives % 2).all()
+    assert (anchors % 2 != negatives % 2).all()
 
 
 def test_a_run_that_diverges_stops(run):

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 import text_retrieval
-from helpers.pairs import python_functions, split_pairs
+from helpers.pairs import Pair, python_functions, split_pairs
 from helpers.pretrained import load_bert
 from tests.helpers import ROOT
 
@@ -82,15 +82,29 @@ def test_no_docstring_is_left_in_a_document_and_no_text_is_on_both_sides():
     assert set(map(bytes, train.documents)).isdisjoint(map(bytes, held_out.documents))
 
 
+def test_questions_that_share_an_answer_are_all_used_and_it_is_not_their_negative():
+    pairs = [Pair(f"q{i} {j}", f"answer {i}", f"answer {i}") for i in range(16) for j in range(5)]
+    splits = split_pairs(pairs, lambda text: list(text.encode()), 16)
+    text = lambda tokens: bytes(x for x in tokens.tolist() if x >= 0).decode()
+    found = [(text(q), text(x.documents[i])) for x in splits for q, i in zip(x.queries, x.answers, strict=True)]
+    assert sorted(found) == sorted(pair[:2] for pair in pairs)
+    assert sum(len(x.documents) for x in splits) == 16
+    # Three questions have one answer, which leaves each of them nothing to tell it from.
+    batch = {"queries": np.eye(3), "documents": np.ones((3, 1, 3)), "ids": np.full((3, 1), 7)}
+    assert not text_retrieval.info_nce(lambda _, x: x, {}, batch).any()
+
+
 @pytest.mark.parametrize(
     ("pairs", "message"),
     [
         (PAIRS + "{oops}", "line 201, is not JSON"),
         ('\n{"query": "a"}', 'line 2, has no text under "document"'),
         ('["a", "b"]', 'line 1, has no text under "query"'),
-        ('{"query": "a", "document": "b"}', "too few"),
+        ('{"query": "a", "document": "b"}', "too few .* Give 10 or more"),
+        ("".join(json.dumps({"query": x, "document": 12 * "a" + x + "h"}) + "\n" for x in WORDS), "--max-length 12"),
+        ('{"query": "a", "document": "b\\ud83d"}', r"line 1, has half a surrogate pair, '\\ud83d'"),
     ],
-    ids=["syntax", "field", "list", "few"],
+    ids=["syntax", "field", "list", "few", "a common header", "surrogate"],
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, pairs, message):
     with pytest.raises(SystemExit, match=message):

@@ -62,7 +62,8 @@ def test_a_sharded_corpus_is_searched_where_it_is(kind):
         program = compiled(functools.partial(hard_negatives, size=64, **options), *args)
         assert_exact(program(*args), brute_force(**options))
     assert all(x.elements < CORPUS.size / 8 for x in Program(program).everywhere(*COLLECTIVES))
-    assert Program(program).operations() < 0.4 * 2 * CORPUS.size * len(QUERIES)
+    # Each document is multiplied by every query, and by the direction that tells a copy of a positive.
+    assert Program(program).operations() < 0.4 * 2 * CORPUS.size * (len(QUERIES) + 1)
 
 
 def test_memory_follows_the_size_and_not_the_corpus():

@@ -70,7 +70,9 @@ def test_the_choice_is_that_of_brute_force(k, bounds, distance, per):
             assert chosen(found) == expected
 
 
-@pytest.mark.parametrize("case", reference_cases("pytorch_metric_learning_miners"))
+@pytest.mark.parametrize(
+    "case", [*reference_cases("pytorch_metric_learning_miners"), *reference_cases("pytorch_metric_learning_references")]
+)
 def test_the_triplets_are_those_of_pytorch_metric_learning(case):
     margin = case["margin"]
     bounds = {"semihard": (0, margin), "hard": (margin, None), "all": (0, None), "batch_hard": (None, None)}[
@@ -80,10 +82,9 @@ def test_the_triplets_are_those_of_pytorch_metric_learning(case):
         hardest(500, min_loss=bounds[0], max_loss=bounds[1]),
         "anchor" if case["kind"] == "batch_hard" else None,
     )
-    mine = jax.jit(lambda x, y: mine_triplets(x, y, select, margin=margin, per=per, distance=case["distance"]))
-    assert sorted(chosen(mine(np.float32(case["embeddings"]), np.array(case["labels"])))) == sorted(
-        map(tuple, case["triplets"])
-    )
+    mine = jax.jit(lambda data: mine_triplets(select=select, margin=margin, per=per, distance=case["distance"], **data))
+    data = {x: np.array(case[x]) for x in ("embeddings", "labels", "references", "reference_labels") if x in case}
+    assert sorted(chosen(mine(data))) == sorted(map(tuple, case["triplets"]))
 
 
 @pytest.mark.parametrize("per", ["anchor", "pair", None])
