@@ -6,7 +6,8 @@ PINS ?=
 # cpu, cuda or tpu: where `make test` and `make bench` run.
 export DEVICE ?= cpu
 PINS += $(if $(filter cuda,$(DEVICE)),"jax[cuda12]") $(if $(filter tpu,$(DEVICE)),"jax[tpu]")
-# Several processes share an accelerator, and so does torch.
+# A TPU belongs to one process. Several can share a GPU, with each other and with torch, if none takes all its memory.
+WORKERS = $(if $(filter tpu,$(DEVICE)),-n 0,-n auto --maxprocesses 4)
 export XLA_PYTHON_CLIENT_PREALLOCATE = false
 # pip compiles nothing here, so without Python's own cache every process would compile jax and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,11 +19,11 @@ example: $(VENV)/installed-examples
 	$(BIN)/python examples/retrieval.py $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
 
 # The tests of bytes and kernels, compiled for an H100 that is not there.
 test-h100: $(VENV)-h100/installed-h100
-	DEVICE=h100 $(VENV)-h100/bin/python -m pytest -q -n auto --maxprocesses 4 -m counts tests $(ARGS)
+	DEVICE=h100 $(VENV)-h100/bin/python -m pytest -q $(WORKERS) -m counts tests $(ARGS)
 
 # The lower bounds of pyproject.toml.
 test-oldest:

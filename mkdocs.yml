@@ -14,6 +14,7 @@ nav:
       - losses.md
       - loops.md
       - making-it-fit.md
+      - padding.md
       - hard-examples.md
       - optimizers.md
       - sparse-rows.md

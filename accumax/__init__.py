@@ -28,7 +28,7 @@ from accumax._step.fit_size import Fit, fit_size
 from accumax._step.make_step import make_step
 from accumax._step.split_by_length import split_by_length
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Fit",

@@ -11,6 +11,7 @@ HEADLINES = [
     ("Window of 8, vs optax.MultiSteps", "A window of 8", "optax.MultiSteps"),
     ("Transformer update, vs optax.MultiSteps", "One update of a transformer", "optax.MultiSteps"),
     ("Transformer update, vs optax.microbatch", "One update of a transformer", "optax.microbatch"),
+    ("Padded text, vs optax.microbatch", "3 updates of a transformer", "optax.microbatch"),
     ("100 hardest of 10,000, vs a masked backward pass", "The 100 hardest of", "masked backward pass"),
     ("Triplet mining, vs pytorch-metric-learning", "The 100 hardest semi", "pytorch-metric-learning, the miner alone"),
     ("AdamW, 500 tensors packed, vs optax.adamw", "AdamW on 500", "optax.adamw"),
@@ -20,14 +21,15 @@ HEADLINES = [
     ("Sparse Adagrad, 81,920 ids, vs torch sparse", "Adagrad on 81,920", "torch sparse Adagrad"),
     ("Embedding bags, vs FBGEMM", "A whole row-wise Adagrad step, 4,096 bags of 20*", "FBGEMM"),
 ]
+# A label, its row in the table of the language model, and its colour.
 STEPS = [
-    ("optax.microbatch and MultiSteps", "H100: peak bytes", "optax.microbatch and MultiSteps", GREY),
-    ("optax.MultiSteps", "H100: peak bytes", "optax.MultiSteps", GREY),
-    ("Optax with no accumulation", "H100: peak bytes", "no accumulation", GREY),
-    ("accumax.make_step, microbatches and a window", "H100: peak bytes", "make_step, batch_grad and accumulate", BLUE),
-    ("with bfloat16 moments", "H100: make_step with", "bfloat16 moments", BLUE),
-    ("with 8-bit moments", "H100: make_step with", "8-bit moments", BLUE),
-    ("with those and bfloat16 weights", "H100: make_step with", "8-bit moments and stochastic_rounding", BLUE),
+    ("Optax, with optax.microbatch", "optax.microbatch", GREY),
+    ("+ checkpoints placed by hand", "and jax.checkpoint around each layer", GREY),
+    ("+ an output layer tiled by hand", "and the output layer tiled by lax.map", GREY),
+    ("accumax, with remat=True", "and remat=True", BLUE),
+    ("+ the output layer in chunked", "and the output layer in chunked", BLUE),
+    ("+ 8-bit moments", "and 8-bit moments", BLUE),
+    ("+ bfloat16 weights and sum", "and a bfloat16 sum", BLUE),
 ]
 
 
@@ -56,9 +58,9 @@ def draw(page: str, folder: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(folder / "ratios.png", dpi=110)
 
-    peaks = [cell(page, title, row, "scanned") for _, title, row, _ in STEPS]
-    figure = bars([x[0] for x in STEPS], peaks, [x[3] for x in STEPS], 0, "")
-    figure.axes[0].set(xlim=(0, 1.1 * max(peaks)), xlabel="peak bytes a parameter, compiled for an H100")
+    peaks = [cell(page, "H100: a language model", row, "peak GiB") for _, row, _ in STEPS]
+    figure = bars([x[0] for x in STEPS], peaks, [x[2] for x in STEPS], 0, "")
+    figure.axes[0].set(xlim=(0, 1.1 * max(peaks)), xlabel="peak GiB at 8,192 tokens a sequence, compiled for an H100")
     figure.savefig(folder / "memory.png", dpi=110)
 
     figure = Figure((6, 3.4), layout="constrained")

@@ -28,7 +28,7 @@ jobs:
       - run: make ${{ matrix.tests }}
 
   benchmarks:
-    name: benchmarks at a tiny size
+    name: compiled for an H100, and benchmarks at a tiny size
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
@@ -36,4 +36,5 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - run: make test-h100
       - run: make bench bench-h100 ARGS=--tiny

@@ -134,8 +134,22 @@ def tables():
     return optimizer_job(accumax.accumulate(tx, 3, grads_like=grads(0)), tree(0), grads)
 
 
+def sum_in_16_bits():
+    tx = accumax.accumulate(exact_adamw(), 3, accumulator_dtype=jnp.bfloat16)
+    step = jax.jit(lambda carry, grads, i: stepper(tx)(*carry, grads, weight=1 + 2**-9 * (i % 3)))  # So that it rounds.
+    return (exact(0), tx.init(exact(0))), lambda carry, i: step(carry, exact(i), i)
+
+
+def closed_by_a_flush():
+    tx = accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1)), None, max_rows={"table": 7})
+    step = jax.jit(lambda carry, grads, i: stepper(tx)(*carry, grads, weight=i + 1.0, flush=i % 3 == 2))
+    grads = lambda i: tree(i) | {"table": accumax.RowSparse([i, 2], wave(i, 2, 2), 8)}
+    return (tree(0), tx.init(tree(0))), lambda carry, i: step(carry, grads(i), i)
+
+
 JOBS = {job.__name__: job for job in (dense, multi_steps, packed, master_weights, sparse, sharded, per_device, pool)}
 JOBS |= {job.__name__: job for job in (metrics, moments_in_8_bits, moments_in_16_bits, stochastic_rounding, tables)}
+JOBS |= {job.__name__: job for job in (sum_in_16_bits, closed_by_a_flush)}
 
 
 def advance(step, carry, start, stop):
