@@ -56,9 +56,10 @@ def mesh_of(sizes: Mapping[str, int]) -> Mesh:
     return Mesh(np.reshape(devices, list(sizes.values())), tuple(sizes))
 
 
+def shapes_on_one(tree: Tree) -> Tree:
+    there, shapes = NamedSharding(mesh_of({"device": 1}), P()), jax.eval_shape(lambda x: x, tree)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), shapes)
+
+
 def compile_for_one(fn: Callable[..., Tree], *args: Tree, donate: tuple[int, ...] = ()) -> Compiled:
-    there = NamedSharding(mesh_of({"device": 1}), P())
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), jax.eval_shape(lambda x: x, args)
-    )
-    return jax.jit(fn, donate_argnums=donate).lower(*shapes).compile()
+    return jax.jit(fn, donate_argnums=donate).lower(*shapes_on_one(args)).compile()

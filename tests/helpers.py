@@ -112,6 +112,11 @@ def compiled(fn, *args, donate=(), **options):
     return jax.jit(fn, donate_argnums=donate).lower(*args).compile(options or None)
 
 
+def on_the_target(*args):
+    """Return arguments for which a jitted function compiles where `compiled` would."""
+    return h100_target.shapes_on_one(args) if DEVICE == "h100" else args
+
+
 def workspace(program):
     """Return the bytes that cuBLAS takes for its matrix products, whatever their size."""
     return max(map(int, re.findall(r"s8\[(\d+)\]\S*\) custom-call\(.*__cublas", program.as_text())), default=0)

@@ -52,12 +52,14 @@ def test_read_before_written(loss, size):
     assert scratch(step, params, jax.eval_shape(tx.init, params), jnp.ones((16, 4), int), donate=(0, 1)) < 10**6
 
 
-def test_behind_barrier_for_gathered_rows():
-    """For an H100, the gathered state would take a third buffer as large as the gradient."""
+@pytest.mark.parametrize(("ids", "on_the_cpu"), [(81_920, 1.4), (8192, 3.5)])
+def test_gathered_rows(ids, on_the_cpu):
+    """The gathered state would take one more buffer: for an H100 without `behind_barrier`, and on a CPU, with too few
+    ids for tiles, without the middle axis in `tiles.gather`."""
     table, tx = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), accumax.sparse_rows(accumax.adagrad(0.1))
-    grad = jax.eval_shape(lambda: accumax.RowSparse(jnp.zeros(81_920, int), jnp.zeros((81_920, 64)), 10**6))
-    buffers = scratch(stepper(tx), table, jax.eval_shape(tx.init, table), grad, donate=(0, 1)) / (81_920 * 64 * 4)
-    assert buffers < (2.5 if ON_A_GPU else 1.4)
+    grad = jax.eval_shape(lambda: accumax.RowSparse(jnp.zeros(ids, int), jnp.zeros((ids, 64)), 10**6))
+    buffers = scratch(stepper(tx), table, jax.eval_shape(tx.init, table), grad, donate=(0, 1)) / (ids * 64 * 4)
+    assert buffers < (2.5 if ON_A_GPU else on_the_cpu)
 
 
 def test_behind_barrier_for_a_checkpoint():
@@ -95,3 +97,15 @@ def test_sharded_like():
     )
     grad_fn = batch_grad(lambda w, x: jnp.tanh(x @ w).sum(axis=1), select=accumax.hardest(32), microbatch_size=32)
     assert Program(compiled(grad_fn, w, x)).operations() <= (128 + 2 * 32) * 2 * 16 * 16 / 4
+
+
+def test_pass_over():
+    """Every call would clear and divide the sums of scanned layers, though only the first and the last need to."""
+
+    def loss(layers, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0].sum(axis=1)
+
+    layers, tx = jnp.ones((8, 64, 64)), accumax.accumulate(optax.sgd(0.1), 4)
+    step = accumax.make_step(accumax.batch_grad(loss), tx)
+    program = Program(compiled(step, layers, tx.init(layers), jnp.ones((2, 64)), donate=(0, 1)))
+    assert not [x for x in program.on_every_call("fusion", "copy") if x.elements >= layers.size]

@@ -153,6 +153,7 @@ def test_a_size_that_cannot_serve_is_named(every_k, options, message):
         run(accumulate(INNER, every_k, **options), [0])
 
 
+@pytest.mark.counts
 def test_a_call_that_closes_no_window_does_not_pass_over_the_buffer():
     table, ids = jax.ShapeDtypeStruct((10**6, 8), jnp.float32), jnp.arange(64)
     tx = accumulate(sparse_rows(SGD), 320, sparse=True, max_rows=320 * 64)
@@ -162,6 +163,7 @@ def test_a_call_that_closes_no_window_does_not_pass_over_the_buffer():
     assert all("scatter" in x.attributes for x in passes)  # Those write in place.
 
 
+@pytest.mark.counts
 def test_the_rows_of_bags_are_freed_before_their_gradient_is_stored():
     table, ids = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), jnp.ones((4096, 20), int)
     tx = sparse_rows(accumax.adagrad(0.1, rowwise=True))

@@ -53,8 +53,8 @@ class DenseSum:
     """A sum of the shape of its parameter."""
 
     total: Array
-    # A sum is cleared when the next window opens, not when its own closes: its buffer may then hold the update, and
-    # overwriting that costs a pass, and a copy unless XLA happens to run `apply_updates` first.
+    # Whether `total` is left over from the last window. When a window closes, XLA may write the update into the sum's
+    # buffer, and zeros could go there only after the update has been read. So the first addition of the next clears it.
     is_stale: Array
     replicas: Replicas = dataclasses.field(metadata={"static": True})
     divisor: Array | None = None  # Of a half-precision sum, whose mean would not fit in its buffer.
@@ -75,17 +75,19 @@ class DenseSum:
     def divided(self, divisor: Array) -> Self:
         if is_narrow(self.total):
             return dataclasses.replace(self, divisor=divisor)
-        return self.holding(average(self.total, divisor))  # This fuses with the addition before it.
+        return self.holding(average(self.total, divisor))
 
     def gradient(self) -> Array:
         if self.divisor is None:
             return self.total
-        return weighted(self.total, average(jnp.ones(()), self.divisor))  # A product fuses into the optimizer.
+        # On a CPU, XLA would store a float32 quotient for each element. It fuses a product into the optimizer.
+        return weighted(self.total, average(jnp.ones(()), self.divisor))
 
     def closed(self, pooled: Gradient | None = None) -> Self:
         if not isinstance(pooled, Array):
             return self
-        # Nobody reads this, but it tells XLA that the all-reduce may overwrite the sum.
+        # A closed window's sum is never read. Were it handed on unchanged, XLA would keep it, and would give the
+        # all-reduce a second buffer. With the pooled sum in its place, the all-reduce overwrites it.
         return dataclasses.replace(self, total=match_type(jnp.broadcast_to(pooled, self.total.shape), self.total))
 
     def stored(self, closes: Array) -> Array:

@@ -106,7 +106,7 @@ class Replicas:
 
     def pool(self, sums: PyTree, scalars: PyTree, reductions: PyTree) -> tuple[PyTree, PyTree]:
         """Add up every device's sums, and reduce its scalars, in what XLA joins into one all-reduce."""
-        # XLA joins only sums of one dtype.
+        # XLA joins all-reduces only if they have one dtype, so the counts are summed as floats like the weights.
         wide = jax.tree.map(lambda x: x.astype(jax.tree.leaves(scalars)[0].dtype), scalars)
         if are_unbound(self.axes):
             sums = jax.tree.map(_sum_of_entries, sums, is_leaf=is_sparse)

@@ -62,7 +62,7 @@ class RowBuffer:
         return self.state.used > self.state.row_ids.shape[-1]
 
     def divided(self, divisor: Array) -> Self:
-        return dataclasses.replace(self, divisor=divisor)  # A pass over the whole buffer can wait for the gate.
+        return dataclasses.replace(self, divisor=divisor)  # Divided later, only if the window closes.
 
     def gradient(self) -> RowSparse:
         def join(stored: tuple[Array, Array, RowSparse]) -> RowSparse:

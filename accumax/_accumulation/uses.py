@@ -34,7 +34,7 @@ class Updating(NamedTuple):
     ) -> tuple[Updates, Self]:
         """Return the inner optimizer's updates for the gradient of a window."""
         updates, state = _update(inner, grads.tree(window), self.state, grads.params, extras)
-        # Merging inside the gate spares `optax.apply_updates` that work on every call.
+        # Duplicate rows are merged here, once a window. Otherwise `optax.apply_updates` would merge them on every call.
         updates = {path: merged(x) if is_sparse(x) else x for path, x in grads.pick(updates, window).items()}
         return updates, self._replace(state=_with_structure_of(self.state, state))
 

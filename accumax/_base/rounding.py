@@ -45,7 +45,11 @@ def power_of_two_below(x: Array) -> Array:
 
 
 def _reciprocal(power_of_two: Array) -> Array:
-    """Negate the exponent. XLA's CPU back end would store a quotient that is read twice, but it fuses a product."""
+    """Return 1 / power_of_two, by negating the exponent bits.
+
+    XLA's CPU back end stores the result of a division that has two readers, which here would be a float32 array as
+    large as the parameter. It computes integer arithmetic anew in each reader, and stores nothing.
+    """
     bits = lax.bitcast_convert_type(power_of_two, jnp.uint32)
     return lax.bitcast_convert_type(jnp.uint32(0x7F000000) - bits, jnp.float32)
 

@@ -107,7 +107,11 @@ def _join(tensors: Sequence[Array]) -> Array:
 
 
 def _split(flat: Array, tensors: Sequence[Tensor]) -> list[Array]:
-    """Cut a buffer into its tensors, in tiers: one wide split, and its gradient, take XLA far longer to compile."""
+    """Cut a buffer into its tensors, by splitting it into a few parts and each of those again.
+
+    The gradient of a split is a concatenation, and XLA takes far longer to compile one of thousands of operands than
+    many small ones. The barrier keeps it from merging those back into one.
+    """
     if len(tensors) == 1:
         return [flat[: tensors[0].size].reshape(tensors[0].shape)]
     step = 1

@@ -231,9 +231,9 @@ def _sum_duplicates(parts: Sequence[RowSparse], group: Callable[[Array, int], tu
         return distinct_rows(ids, widen(parts[0].values), num_rows)
     ids, places = group(ids, num_rows)
     segments = jnp.split(jnp.where(real, places, ids.size), np.cumsum([part.ids.size for part in parts[:-1]]))
-    # This is `segment_sum` into an array of shape (n, 1, ...), which is how XLA gathers and scatters rows. It then
-    # fuses the gather of an optimizer's state with the arithmetic, which saves a pass and a buffer. `segment_sum`
-    # itself would need that axis on its input too, which XLA copies to give it.
+    # This is `segment_sum`, into an array of shape (n, 1, ...). XLA rewrites every gather and scatter of rows to that
+    # shape, and a reshape between the two shapes keeps its CPU back end from fusing an optimizer's gather with the
+    # arithmetic. So the sums have that shape from the start, which saves a buffer of all the rows.
     first = parts[0].values
     sharding = explicit_sharding(first, (None, None, *typed_spec(first)[1:]))
     sums = jnp.zeros((ids.size, 1, *first.shape[1:]), widen(first).dtype, out_sharding=sharding)

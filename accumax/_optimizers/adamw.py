@@ -120,7 +120,8 @@ def adamw(
 
     def debias(count: Array, dtype: DTypeLike) -> list[Array]:
         """Return the corrections of the first moment, now and a step ahead, and of the second."""
-        # As one vector they are one kernel, and as reciprocals they take two divisions out of every element.
+        # Three scalar powers would be three kernels, so they are taken as one vector. They are returned as reciprocals,
+        # so that each element of a parameter is multiplied by them, which is quicker than dividing.
         betas = jnp.array([scalar_as(beta, dtype) for beta in (b1, b1, b2)], dtype)
         return list(1 / (1 - betas ** (jnp.asarray(count, dtype) + jnp.array([1, 2, 1], dtype))))
 

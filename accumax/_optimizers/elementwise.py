@@ -108,7 +108,8 @@ class OptimizerCall:
         dtype = wide(*given, old[-1].dtype)
         grad, before = self._scale(jnp.asarray(leaf.grad).astype(dtype)), [x.astype(dtype) for x in old]
         param = None if leaf.param is None else jnp.asarray(leaf.param).astype(dtype)
-        # The direction reads the moments as they are stored, so XLA can overwrite the old ones in place.
+        # The direction reads the moments that will be stored, after a skipped step has been undone. Nothing then reads
+        # the old ones later, so XLA can overwrite them in place.
         after = self._unless_skipped(list(rule.advance(grad, *before)), before)
         settings = {name: scalar_as(value, dtype) for name, value in settings.items()}
         update = self._unless_skipped(rule.direction(grad, param, *after, **settings), 0)

@@ -28,7 +28,8 @@ def _current_master(leaf: Leaf, master: PyTree) -> Array | None:
         return None
     leaf.check_shapes(master)
     param, rounded = jnp.asarray(leaf.param), jnp.asarray(master).astype(dtype_of(leaf.param))
-    # XLA may skip a rounding whose result is widened again, as it is to be compared. It cannot skip one of bits.
+    # To compare two bfloat16 arrays, XLA may widen both, and then drop the rounding of `master` as a needless round
+    # trip. So their bits are compared instead, less the sign bit, which makes 0 equal to -0.
     bits = [lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")) << 1 for x in (param, rounded)]
     is_unchanged = (bits[0] == bits[1]) & ((bits[0] == 0) | (jnp.signbit(param) == jnp.signbit(master)))
     return jnp.where(is_unchanged, master, widen(param))

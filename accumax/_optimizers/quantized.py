@@ -58,7 +58,8 @@ def _largest_of_groups(x: Array) -> Array:
     if length % GROUP:
         x = jnp.pad(x, [*[(0, 0)] * len(leading), (0, -length % GROUP)])
     groups = jnp.reshape(x, (*leading, x.shape[-1] // GROUP, GROUP), out_sharding=explicit_sharding(x, spec))
-    # Magnitudes are ordered as their bits are. A CPU fuses a maximum of integers, but first stores the floats for one.
+    # For a maximum of floats, XLA's CPU back end first stores all its operands. It fuses a maximum of integers, and
+    # floats that are not negative are ordered as their bits are.
     return lax.bitcast_convert_type(lax.bitcast_convert_type(groups, jnp.int32).max(axis=-1), jnp.float32)
 
 
@@ -88,7 +89,8 @@ def quantize(x: Array, like: Quantized, noise: Array | float) -> Quantized:
     dtype, x = like.codes.dtype, jnp.clip(x.astype(jnp.float32), -_LARGEST, _LARGEST)
     largest = _largest_of_groups(jnp.abs(x))
     scales = match_type(jnp.where(largest > 0, 2 * power_of_two_below(largest), largest), like.scales)
-    # A CPU would store a quotient for each element. Without the 2, the largest scale would have a reciprocal of 0.
+    # This is |x| / scale, as a product, since on a CPU XLA would store the quotients. The reciprocal of the largest
+    # scale is subnormal and would be flushed to 0, so twice the reciprocal is taken, and the product halved.
     share = jnp.abs(x) * _for_elements(2 / jnp.where(scales == 0, 1, scales), x) * 0.5
     below = jnp.floor(jnp.iinfo(dtype).max * jnp.sqrt(share if dtype == jnp.int8 else jnp.sqrt(share)))
     low, high = _level(below, dtype), _level(below + 1, dtype)

@@ -63,7 +63,8 @@ def in_tiles_on_a_cpu(
         ids = lax.dynamic_slice_in_dim(grad.ids, start, size)
         ids = jnp.where(start + jnp.arange(size, dtype=start.dtype) >= index * size, ids, -1)
 
-        # Sliced inside the branch, it would be fused into its readers, and XLA would copy all the values for them.
+        # The tile is sliced out before the branch. Inside, XLA would fuse the slice into kernels that also overwrite
+        # `values`, and would copy all of `values` to keep the old ones for them.
         old = lax.dynamic_slice_in_dim(carry[0], start, size)
 
         def update_tile(carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:

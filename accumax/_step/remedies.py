@@ -16,6 +16,8 @@ from accumax._step.memory import Memory, bytes_of, format_bytes
 def may_be_logits(x: Intermediate, params: PyTree) -> bool:
     """Recognise an array that has an axis as long as a vocabulary: the long side of a matrix far from square."""
     shapes = [matrix.shape for matrix in _arrays(params) if matrix.ndim == 2]
+    if sorted(x.shape) in map(sorted, shapes):  # It is a parameter's transpose, or that of its gradient.
+        return False
     return any(max(shape) > 4 * min(shape) and max(shape) in x.shape for shape in sorted(shapes, key=max)[-1:])
 
 

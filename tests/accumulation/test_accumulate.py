@@ -252,6 +252,7 @@ def test_the_gate_has_the_derivatives_of_the_plain_optimizer(gate):
         assert_close(derivative(ours)(0.1, grads), derivative(plain)(0.1, grads), rtol=1e-4)
 
 
+@pytest.mark.counts
 def test_the_gate_works_in_place():
     params = [jnp.zeros((256, 256))] * 4
     tx = accumulate(accumax.adamw(1e-3), 8)
@@ -260,6 +261,7 @@ def test_the_gate_works_in_place():
     assert not [x for x in instructions(compiled(*args, donate=(0, 1)), "copy") if "256" in x]
 
 
+@pytest.mark.counts
 def test_the_gate_works_in_place_whatever_the_order_of_the_results():
     params, tx = [jnp.zeros((256, 256))] * 4, accumulate(accumax.adamw(1e-3), 8)
     step = lambda state, params, grads: stepper(tx)(params, state, grads)[::-1]

@@ -177,6 +177,7 @@ def test_under_grad_vmap_and_strict_promotion():
             assert run([[1, 1], [2, 4], [9, 9]], weights=[1, 1, 0], **options)[0] == 2
 
 
+@pytest.mark.counts
 @pytest.mark.parametrize("select", [None, hardest(16)])
 def test_scratch_follows_the_pieces_not_the_batch(select):
     grad_fn = batch_grad(lambda w, x: jnp.tanh(x @ w).sum(-1), microbatch_size=8, select=select)

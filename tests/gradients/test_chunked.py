@@ -53,6 +53,7 @@ def test_sparse_tables_in_the_encoder():
     assert_close(dense(grads), jax.grad(lambda p: loss_fn(p, batch).mean())(params), atol=1e-5)
 
 
+@pytest.mark.counts
 def test_scratch_follows_the_piece():
     params, x = {"in": jnp.ones((8, 512)), "out": jnp.ones((512, 2))}, jnp.ones((2048, 8))
     used = lambda encoder: scratch(jax.grad(lambda p, x: jnp.square(encoder(p, x).sum())), params, x)

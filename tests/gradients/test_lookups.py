@@ -252,6 +252,7 @@ def test_a_recommender_equals_its_dense_twin():
     assert_close(params, twin, atol=1e-5)
 
 
+@pytest.mark.counts
 def test_a_whole_step_on_five_million_rows_has_no_table_sized_scratch():
     table = jax.ShapeDtypeStruct((5_000_000, 16), jnp.float32)
     params = {"tower": jnp.ones((16, 16)), "users": table, "items": table}

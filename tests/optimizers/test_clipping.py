@@ -36,6 +36,7 @@ def test_the_norm_of_a_window_is_kept_before_clipping():
     assert (params, optax.tree.get(state, "grad_norm")) == (-1, 3)
 
 
+@pytest.mark.counts
 def test_it_stores_no_squares():
     x = jnp.ones((1024, 1024))
     assert scratch(lambda x: clip_by_global_norm(1.0).update(x, optax.EmptyState())[0], x, donate=(0,)) < x.nbytes / 100

@@ -127,6 +127,7 @@ def test_8_bit_moments_take_2_1_bytes_and_small_tensors_stay_float32():
     assert state[0].nu["b"].dtype == jnp.float32
 
 
+@pytest.mark.counts
 @pytest.mark.parametrize(
     ("tx", "dtype", "copied"),
     [

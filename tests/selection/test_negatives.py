@@ -66,6 +66,7 @@ def test_a_sharded_corpus_is_searched_where_it_is(kind):
     assert Program(program).operations() < 0.4 * 2 * CORPUS.size * (len(QUERIES) + 1)
 
 
+@pytest.mark.counts
 def test_memory_follows_the_size_and_not_the_corpus():
     def needed(documents, size):
         shapes = (jax.ShapeDtypeStruct((n, 32), jnp.float32) for n in (64, documents))

@@ -138,6 +138,7 @@ def test_a_sharded_batch_gives_the_same_triplets():
         assert chosen(mine(*jax.device_put((points, labels), P("data")))) == expected
 
 
+@pytest.mark.counts
 @pytest.mark.parametrize("select", [hardest(100, min_loss=0, max_loss=0.2), random_hard(100), hardest(20_000)])
 def test_memory_is_quadratic(select):
     mine = lambda x, y, key: mine_triplets(x, y, select, margin=0.2, per=None, key=key)

@@ -10,9 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 import accumax
 from accumax import batch_grad, fit_size
-from tests.helpers import peak
+from benchmarks.harness import peak_bytes
+from tests.helpers import on_the_target, peak
 
-W, X = jax.ShapeDtypeStruct((64, 4096), jnp.float32), jax.ShapeDtypeStruct((64, 32, 64), jnp.float32)
+W, X = jax.ShapeDtypeStruct((64, 4096), jnp.float32), jax.ShapeDtypeStruct((64, 512, 64), jnp.float32)
 
 
 def logits_loss(w, x):
@@ -26,12 +27,15 @@ USES = {
 }
 
 
+@pytest.mark.counts
 @pytest.mark.parametrize("name", USES)
 def test_the_size_fits_and_the_next_does_not(name):
-    fit = fit_size(lambda size: jax.jit(USES[name](size)), W, X, batch_size=64, budget="16MiB")
-    assert (
-        fit.peak_bytes == peak(USES[name](fit.size), W, X) <= fit.budget == 2**24 < peak(USES[name](2 * fit.size), W, X)
+    build, args = lambda size: jax.jit(USES[name](size)), on_the_target(W, X)
+    fit, at = (
+        fit_size(build, *args, batch_size=64, budget="256MiB"),
+        lambda n: peak_bytes(build(n).lower(*args).compile()),
     )
+    assert fit.peak_bytes == at(fit.size) <= fit.budget == 2**28 < at(2 * fit.size)
     assert "fixed, and" in str(fit)
 
 
@@ -84,6 +88,7 @@ def test_the_report_says_when_a_size_that_does_not_divide_would_be_larger():
     assert "sizes=" not in str(reports[256])
 
 
+@pytest.mark.counts
 @pytest.mark.parametrize("in_chunks", [False, True])
 def test_the_report_names_the_logits_and_only_remedies_that_are_not_in_use(in_chunks):
     def head(table, hidden):
@@ -97,7 +102,7 @@ def test_the_report_names_the_logits_and_only_remedies_that_are_not_in_use(in_ch
     params = {"table": jax.ShapeDtypeStruct((8000, 64), jnp.float32), "layers": jnp.ones((2, 64, 64))}
     tx = accumax.accumulate(accumax.adamw(0.1, state_bits=8), 2, accumulator_dtype=jnp.bfloat16)
     make = lambda size: accumax.make_step(batch_grad(loss, mean_over="examples", microbatch_size=size, remat=True), tx)
-    args = params, jax.eval_shape(tx.init, params), jnp.ones((2, 2048, 64))
+    args = on_the_target(params, jax.eval_shape(tx.init, params), jnp.ones((2, 2048, 64)))
     report = str(fit_size(lambda size: jax.jit(make(size), donate_argnums=(0, 1)), *args, sizes=[1], budget="1GiB"))
     line = rf"{512 if in_chunks else 2048}, 8000\]: [\d.]+ MiB, shaped like logits, made at .*test_fit_size.py:(\d+)"
     assert int(re.findall(line, report)[0]) - head.__code__.co_firstlineno in (1, 2)
@@ -119,10 +124,10 @@ def test_sizes_need_not_divide():
 def test_the_budget_is_that_of_one_device():
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         args = W.update(sharding=P()), X.update(sharding=P("data"))
-        sharded = fit_size(lambda size: jax.jit(USES["microbatch_size"](size)), *args, batch_size=64, budget="16MiB")
+        sharded = fit_size(lambda size: jax.jit(USES["microbatch_size"](size)), *args, batch_size=64, budget="256MiB")
     assert (
         sharded.size
-        == 4 * fit_size(lambda size: jax.jit(USES["microbatch_size"](size)), W, X, batch_size=64, budget="16MiB").size
+        == 4 * fit_size(lambda size: jax.jit(USES["microbatch_size"](size)), W, X, batch_size=64, budget="256MiB").size
     )
 
 
@@ -137,6 +142,7 @@ def test_if_nothing_fits_the_error_says_what_takes_the_room_and_what_would_help(
 
 
 def test_the_default_budget_is_the_limit_of_the_device(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu"))
     with pytest.raises(ValueError, match=r"cpu reports none.*budget="):
         fit_size(faking(CURVES["linear"]), batch_size=8)
     monkeypatch.setattr(
@@ -161,8 +167,9 @@ def test_bad_input(options, message):
         fit_size(USES["chunked"], W, X, **options)
 
 
+@pytest.mark.counts
 @pytest.mark.parametrize("name", ["microbatch_size", "chunked"])
 @pytest.mark.parametrize("examples", [64, 63])
 def test_a_size_that_does_not_divide_takes_no_more_memory_than_one_that_does(name, examples):
-    at = lambda size, n: peak(USES[name](size), W, X.update(shape=(n, 32, 64)))
+    at = lambda size, n: peak(USES[name](size), W, X.update(shape=(n, 512, 64)))
     assert at(33, examples) < 1.1 * at(32, 64)
