@@ -1,5 +1,6 @@
 """Shared by the tests and the doctests."""
 
+import gc
 import os
 import traceback
 
@@ -19,12 +20,15 @@ elif DEVICE == "cpu":
     jax.config.update("jax_platforms", "cpu")
     # The tests spend their time compiling small programs to machine code, which this makes quicker.
     jax.config.update("jax_disable_most_optimizations", True)
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if jax.__version_info__ < (0, 11):  # This halves the rest. It changes fusion, so `helpers.compiled` undoes it.
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags)
 else:
     jax.config.update("jax_platforms", f"{DEVICE},cpu")
     jax.config.update("jax_default_matmul_precision", "highest")  # The tolerances are those of float32.
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000)  # Tracing makes millions of objects, and by default Python looks for cycles after every 700.
 
 
 def pytest_addoption(parser):
