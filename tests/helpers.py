@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -32,6 +33,14 @@ SCRIPT_ENVIRONMENT = os.environ | {
     "JAX_NUM_CPU_DEVICES": "4",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # As in conftest.py, so that a script rounds as the tests do.
 }
+
+
+def crossed(**axes):
+    """Parametrize with every value of the first two axes together, and the values of the others in turn."""
+    first, second, *others = (list(values) for values in axes.values())
+    pairs = itertools.product(enumerate(first), enumerate(second))
+    cases = [(a, b, *(x[(i + j) % len(x)] for x in others)) for (i, a), (j, b) in pairs]
+    return pytest.mark.parametrize(tuple(axes), cases)
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):

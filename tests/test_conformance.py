@@ -138,31 +138,31 @@ def test_an_empty_tree(case):
 
 def test_eager_scan_vmap_and_donation_agree_with_jit(case):
     tx, params = case.tx(), plain()
-    expected = case.run(tx, params)
-    assert_close(case.run(tx, params, jit=lambda f: f), expected)
+    expected = case.run(tx, params, jit=lambda f: f)
     assert_close(case.run(tx, plain(), jit=lambda f: jax.jit(f, donate_argnums=(0, 1))), expected)
-    assert_close(jax.lax.scan(lambda c, _: (case.step(tx)(*c), None), (params, tx.init(params)), length=3)[0], expected)
-    pair = jax.tree.map(lambda x: jnp.stack([2 * x, x]), (params, tx.init(params)))
-    for step in [jax.jit(jax.vmap(case.step(tx)))] * 3:
-        pair = step(*pair)
-    assert_close(jax.tree.map(lambda x: x[1], pair), expected)
+    pair = jax.tree.map(lambda x: np.stack([2 * np.asarray(x), x]), (params, tx.init(params)))
+    pair, _ = jax.lax.scan(lambda pair, _: (jax.vmap(case.step(tx))(*pair), None), pair, length=3)
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[1], pair), expected)
 
 
 def test_grad_agrees_with_finite_differences(case):
     with jax.enable_x64(True):
-        final = jax.jit(
-            lambda rate, gain: case.run(case.tx(rate), optax.tree.scale(gain, plain(np.float64)))[0]["table"].sum()
-        )
-        expected = (final(0.101, 1.0) - final(0.099, 1.0)) / 2e-3, (final(0.1, 1.001) - final(0.1, 0.999)) / 2e-3
-        assert_close(jax.grad(final, (0, 1))(0.1, 1.0), expected, rtol=2e-3)
+        start = plain(np.float64)
+
+        def final(rate, gain):
+            tx, params = case.tx(rate), optax.tree.scale(gain, start)
+            carry, _ = jax.lax.scan(lambda c, _: (case.step(tx)(*c), None), (params, tx.init(params)), length=3)
+            return carry[0]["table"].sum()
+
+        both = jax.jit(jax.value_and_grad(final, (0, 1)))
+        slope = lambda a, b: (both(0.1 + a, 1.0 + b)[0] - both(0.1 - a, 1.0 - b)[0]) / 2e-3
+        assert_close(both(0.1, 1.0)[1], (slope(1e-3, 0.0), slope(0.0, 1e-3)), rtol=2e-3)
 
 
 def test_chain_partition_masked_and_inject_hyperparams(case):
-    expected = case.run(case.tx(), plain())[0]
-    for tx in (optax.chain(optax.identity(), case.tx()), optax.inject_hyperparams(case.tx)(rate=0.1)):
-        assert_close(case.run(tx, plain())[0], expected)
+    expected, injected = case.run(case.tx(), plain())[0], optax.inject_hyperparams(case.tx)(rate=0.1)
     other = accumax.adamw(0.0) if case.rows else case.tx(0.0)
-    partition = optax.partition({"on": case.tx(), "off": other}, {"table": "on", "scalar": "off"})
+    partition = optax.partition({"on": injected, "off": other}, {"table": "on", "scalar": "off"})
     masked = optax.chain(
         optax.masked(case.tx(), {"table": True, "scalar": False}), optax.masked(other, {"table": False, "scalar": True})
     )

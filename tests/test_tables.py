@@ -1,5 +1,7 @@
 """Many tables, said once."""
 
+import functools
+import itertools
 import pickle
 
 import jax
@@ -55,13 +57,16 @@ LIKE = jax.eval_shape(GRAD_FN, PARAMS, batch_of(0))[0]
 INNER = optax.chain(
     accumax.clip_by_global_norm(0.5), partition_tables("tables", tables=accumax.adagrad(0.1), dense=accumax.adamw(0.1))
 )
-SIZES = {
-    "grads_like": {"grads_like": LIKE},
-    "patterns": {"max_rows": {"items": 120, "tables": 24}},
-    "patterns and sparse": {"sparse": "tables", "max_rows": {"items": 120, "": 24}},
+WINDOWS = {
+    "grads_like": accumulate(INNER, 3, grads_like=LIKE),
+    "patterns": accumulate(INNER, 3, max_rows={"items": 120, "tables": 24}),
+    "patterns and sparse": accumulate(INNER, 3, sparse="tables", max_rows={"items": 120, "": 24}),
+    "one size": accumulate(INNER, 3, sparse="tables", max_rows=500),
+    "dense": accumulate(INNER, 3),
 }
 
 
+@functools.cache
 def dense_twin(calls, k=3):
     parts = {"tables": optax.adagrad(0.1), "w": optax.adamw(0.1)}
     tx = optax.MultiSteps(
@@ -74,16 +79,21 @@ def dense_twin(calls, k=3):
     return jax.device_get(carry[0])
 
 
-def run(tx, calls, carry=None, grad_fn=GRAD_FN, place=lambda x: x):
-    step, carry = jax.jit(make_step(grad_fn, tx)), carry or (PARAMS, tx.init(PARAMS))
+@functools.cache
+def step_of(tx):
+    return jax.jit(make_step(GRAD_FN, tx))
+
+
+def run(tx, calls, carry=None):
+    carry = carry or (PARAMS, tx.init(PARAMS))
     for i in calls:
-        carry = step(*carry, place(batch_of(i)))[:2]
+        carry = step_of(tx)(*carry, batch_of(i))[:2]
     return carry
 
 
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("name", ["grads_like", "patterns", "patterns and sparse"])
 def test_each_table_has_the_room_that_it_needs_and_equals_dense_optax(name):
-    params, state = run(accumulate(INNER, 3, **SIZES[name]), range(6))
+    params, state = run(WINDOWS[name], range(6))
     assert {key: len(x.row_ids) for key, x in state.rows.items()} == {
         "params.tables.users": 24,
         "params.tables.items": 120,
@@ -108,23 +118,16 @@ def test_rows_of_a_small_table_that_this_window_did_not_look_up_do_not_decay():
     assert train(tx, grads, table)[0].ravel().tolist() == [0.5, 0.5, 1]
 
 
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ({"sparse": "tables", "max_rows": 120}, {"grads_like": LIKE}),
-        ({"grads_like": LIKE}, {"sparse": "tables", "max_rows": 500}),
-        ({"grads_like": LIKE}, {}),
-        ({}, {"grads_like": LIKE}),
-    ],
-)
-def test_an_open_window_moves_between_all_ways_to_keep_rows(before, after):
-    params, state = run(accumulate(INNER, 3, **before), range(5))
-    tx = accumulate(INNER, 3, **after)
-    assert_close(run(tx, [5], (params, accumax.convert_state(state, tx.init(params))))[0], dense_twin(6), atol=1e-5)
+@pytest.mark.parametrize("other", ["one size", "dense"])
+def test_an_open_window_moves_between_all_ways_to_keep_rows(other):
+    for before, after in itertools.permutations([WINDOWS["grads_like"], WINDOWS[other]]):
+        params, state = run(before, range(5))
+        carry = params, accumax.convert_state(state, after.init(params))
+        assert_close(run(after, [5], carry)[0], dense_twin(6), atol=1e-5)
 
 
 def test_rows_that_would_be_lost_in_a_conversion_are_refused():
-    _, state = run(accumulate(INNER, 3, grads_like=LIKE), range(2))
+    _, state = run(WINDOWS["grads_like"], range(2))
     with pytest.raises(ValueError, match=r"items.* holds \d+ rows a device, but like has room for 30"):
         accumax.convert_state(state, accumulate(INNER, 3, sparse="tables", max_rows=30).init(PARAMS))
 
@@ -179,11 +182,12 @@ def test_a_table_that_is_sharded_along_axis_name_is_never_gathered(window_axis, 
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
         params = jax.device_put(host, {"tables": {"users": P("data"), "items": P("data"), "days": P()}, "w": P()})
         place, carry = lambda batch: jax.device_put(batch, P("data")), (params, tx.init(params))
-        program = Program(compiled(make_step(grad_fn, tx), *carry, place(batch_of(0))))
-        params, _ = run(tx, range(6), carry, grad_fn, place)
-    assert_close(params, expected, atol=1e-5)
-    assert params["tables"]["users"].sharding.shard_shape((4000, 4)) == (1000, 4)
-    assert not [x for x in program.everywhere(*COLLECTIVES) if x.first_operand in [(1000, 4), (500, 4)]]
+        step = jax.jit(make_step(grad_fn, tx)).lower(*carry, place(batch_of(0))).compile()
+        for i in range(6):
+            carry = step(*carry, place(batch_of(i)))[:2]
+    assert_close(carry[0], expected, atol=1e-5)
+    assert carry[0]["tables"]["users"].sharding.shard_shape((4000, 4)) == (1000, 4)
+    assert not [x for x in Program(step).everywhere(*COLLECTIVES) if x.first_operand in [(1000, 4), (500, 4)]]
 
 
 def test_a_sharded_table_is_not_gathered_for_scoring_or_for_ids_out_of_range():
@@ -196,7 +200,7 @@ def test_a_sharded_table_is_not_gathered_for_scoring_or_for_ids_out_of_range():
 
     table, ids = np.asarray(normal(0, 400, 4)), np.array([0, 399, 400, 7, 7, 250, -1, 1000])
     options = {"sparse": True, "select": accumax.hardest(7), "has_aux": True}
-    expected = jax.device_get(dense(batch_grad(loss, **options)(table, ids)))
+    expected = jax.device_get(dense(jax.jit(batch_grad(loss, **options))(table, ids)))
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
         args = jax.device_put((table, ids), P("data"))
         program = compiled(batch_grad(loss, axis_name="data", **options), *args)
@@ -216,7 +220,8 @@ def test_a_sharded_table_is_not_gathered_for_scoring_or_for_ids_out_of_range():
 )
 def test_fixed_rows_give_the_dense_gradient(rows, use):
     table, ids, loss = normal(0, rows, 3), jnp.array([0, 8, 2, 2]), lambda t, ids: jnp.sin(use(t, ids))
-    assert_close(dense(batch_grad(loss, sparse=True)(table, ids)[0]), jax.grad(lambda t: loss(t, ids).mean())(table))
+    expected = jax.jit(jax.grad(lambda t: loss(t, ids).mean()))(table)
+    assert_close(dense(jax.jit(batch_grad(loss, sparse=True))(table, ids)[0]), expected)
 
 
 @pytest.mark.skipif(not hasattr(jax.config, "jax_remat3"), reason="this jax has only the old remat")

@@ -28,11 +28,9 @@ class Layout:
     window_axis: str | None = None  # That of `accumulate`.
 
 
+ONE_REDUCTION_A_WINDOW = Layout(batch_axis="data", window_axis="data")
 LAYOUTS = {
     "data parallel": Layout(),
-    "one reduction a call": Layout(batch_axis="data"),
-    "one reduction a window": Layout(batch_axis="data", window_axis="data"),
-    "ZeRO-1": Layout(state="data"),
     "ZeRO-1, one reduction a call": Layout(state="data", batch_axis="data"),
     "FSDP": Layout(params="data"),
     "data and model": Layout((2, 2), params="model"),

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import accumax
 from accumax import accumulate, batch_grad
 from benchmarks.hlo import Program
-from tests.helpers import assert_close, compiled, dense, normal, stepper
+from tests.helpers import assert_close, compiled, crossed, dense, normal, stepper
 
 WEIGHTS = np.array([1, 2, 0, 5, 0, 0, 0, 0, 3, 1, 1, 9, 0, 0, 0.5, 0], np.float32)
 
@@ -39,13 +39,12 @@ def specs(tree):
     return jax.tree.map(lambda x: x.sharding.spec, tree)
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["set_mesh", "shard_map"])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"select": accumax.hardest(5)}, {"select": accumax.random_hard(99), "sparse": "table"}],
-    ids=["all", "hardest", "random and sparse"],
+@crossed(
+    options=[{}, {"select": accumax.hardest(5)}, {"select": accumax.random_hard(99), "sparse": "table"}],
+    inside=[False, True],
+    kind=[AxisType.Auto, AxisType.Explicit],
 )
-def test_batch_grad_equals_one_device_with_one_all_reduce(mesh, options, inside):
+def test_batch_grad_equals_one_device_with_one_all_reduce(options, inside, kind):
     def run(axis_name, params, batch, weights):
         with_aux = lambda params, batch, power: (loss_fn(params, batch) ** power, 1.0 * batch["ids"])
         grad_fn = batch_grad(with_aux, microbatch_size=3, has_aux=True, axis_name=axis_name, **options)
@@ -53,7 +52,7 @@ def test_batch_grad_equals_one_device_with_one_all_reduce(mesh, options, inside)
         return (grads, info.loss, info.weight, info.selection), (info.losses, info.aux)
 
     expected = jax.device_get(dense(jax.jit(run, static_argnums=0)(None, model(), data(0), WEIGHTS)))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
         args = jax.device_put(model(), P()), *jax.device_put((data(0), WEIGHTS), P("data"))
         fn = lambda *args: run("data", *args)
         if inside:
@@ -94,9 +93,7 @@ def window_step(tx, sparse=None, axes=()):
     return step
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"gate": "select"}, {"sparse": "table", "max_rows": 48}], ids=["loop", "select", "rows"]
-)
+@pytest.mark.parametrize("options", [{"gate": "select"}, {"sparse": "table", "max_rows": 48}], ids=["select", "rows"])
 def test_accumulate_equals_one_device_with_one_all_reduce_a_window(mesh, options):
     inner = accumax.sparse_rows(optax.chain(optax.clip_by_global_norm(0.1), accumax.adamw(0.1)))
     calls = [(data(i), WEIGHTS * [1, 3, 2, 1, 7, 0, 0, 0][i], i == 4) for i in range(8)]

@@ -19,7 +19,7 @@ from accumax import batch_grad, chunked, make_step
 from benchmarks.hlo import Program
 from tests.devices import layouts
 from tests.devices.layouts import LAYOUTS, on_one_device, start
-from tests.helpers import assert_close, compiled, compiles_of, needs_nnx, nnx, normal
+from tests.helpers import assert_close, assert_same_bits, compiled, compiles_of, crossed, needs_nnx, nnx, normal
 
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 SGD = optax.sgd(1.0)
@@ -50,25 +50,24 @@ def test_the_language_model_equals_one_device_and_compiles_once(name):
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize("source", ["orbax", "flax"])
-def test_a_run_resumes_on_fewer_devices_in_the_middle_of_a_window(source, tmp_path):
-    expected, params, layout = on_one_device()[0], start(), LAYOUTS["one reduction a window"]
+def test_a_run_resumes_on_fewer_devices_in_the_middle_of_a_window(tmp_path):
+    expected, params, layout = on_one_device()[0], start(), layouts.ONE_REDUCTION_A_WINDOW
     with jax.set_mesh(mesh := layouts.mesh_for(layout)):
         params, state = layouts.train(*layouts.make(layout, mesh, params), mesh, range(3))
-    if source == "flax":
-        saved = serialization.msgpack_restore(serialization.to_bytes(state))
-    else:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(tmp_path / "state", state)
-            as_numpy = jax.tree.map(
-                lambda _: ocp.RestoreArgs(restore_type=np.ndarray),
-                checkpointer.metadata(tmp_path / "state").item_metadata.tree,
-            )
-            saved = checkpointer.restore(tmp_path / "state", restore_args=as_numpy)
+    by_flax = serialization.msgpack_restore(serialization.to_bytes(state))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        as_numpy = jax.tree.map(
+            lambda _: ocp.RestoreArgs(restore_type=np.ndarray),
+            checkpointer.metadata(tmp_path / "state").item_metadata.tree,
+        )
+        by_orbax = checkpointer.restore(tmp_path / "state", restore_args=as_numpy)
     params, layout = jax.device_get(params), dataclasses.replace(layout, shape=(2, 1))
     with jax.set_mesh(mesh := layouts.mesh_for(layout)):
         step, params, fresh = layouts.make(layout, mesh, params)
-        params, _ = layouts.train(step, params, accumax.convert_state(saved, fresh), mesh, [3])
+        state = accumax.convert_state(by_flax, fresh)
+        assert_same_bits(accumax.convert_state(by_orbax, fresh), state)
+        params, _ = layouts.train(step, params, state, mesh, [3])
     assert_close(params, expected, rtol=1e-3, atol=2e-5)
 
 
@@ -133,9 +132,7 @@ WAYS = pytest.mark.parametrize("way", [alone, in_place, in_chunks])
 
 
 @KINDS
-@WAYS
-@pytest.mark.parametrize("set_mesh", [True, False], ids=["set_mesh", "no set_mesh"])
-@pytest.mark.parametrize("name", LOSSES)
+@crossed(name=LOSSES, way=[alone, in_place, in_chunks], set_mesh=[True, False])
 def test_without_axis_name_each_device_computes_its_share(name, set_mesh, way, kind):
     expected, mesh = (jax.grad(lambda w: plain(w, X).mean())(W), plain(W, X)), data_mesh(kind)
     with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():

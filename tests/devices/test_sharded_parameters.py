@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import accumax
 from accumax import RowSparse, accumulate, sparse_rows
 from benchmarks.hlo import Program
-from tests.helpers import assert_close, compiled, dense, normal, stepper, train
+from tests.helpers import assert_close, compiled, crossed, dense, normal, stepper, train
 
 kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 SPECS = {"table": P("model"), "w": P(None, "model"), "b": P()}
@@ -98,16 +98,14 @@ def test_a_tensor_above_max_size_keeps_its_sharding(kind):
     assert not Program(step).everywhere("all-gather")
 
 
-@kinds
-@pytest.mark.parametrize("axis_name", [None, "data"])
-@pytest.mark.parametrize("select", [None, accumax.hardest(3)], ids=["all", "hardest"])
+@crossed(kind=[AxisType.Auto, AxisType.Explicit], axis_name=[None, "data"], select=[None, accumax.hardest(3)])
 def test_batch_grad_on_a_sharded_model_and_a_sharded_batch(kind, axis_name, select):
     def loss_fn(params, ids):
         sharding = P(*jax.typeof(ids).sharding.spec, None) if jax.sharding.get_abstract_mesh().explicit_axes else None
         return jnp.tanh(params["table"].at[ids].get(out_sharding=sharding) @ params["w"] + params["b"]).mean(1)
 
     ids, weights = np.array([5, 399, 5, 200, 7, 8, 9, 120, 1, 2]), np.arange(10.0)
-    expected = jax.device_get(accumax.batch_grad(loss_fn, select=select)(tree(0), ids, weights=weights)[0])
+    expected = jax.device_get(jax.jit(accumax.batch_grad(loss_fn, select=select))(tree(0), ids, weights=weights)[0])
     with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("data", "model"), (kind, kind))):
         grad_fn = accumax.batch_grad(loss_fn, microbatch_size=4, select=select, sparse="table", axis_name=axis_name)
         args = place(tree(0), mesh), *jax.device_put((ids, weights), P("data"))

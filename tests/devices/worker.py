@@ -27,7 +27,7 @@ def masked_loss(w, batch):
 
 def train_language_model():
     """Reduce once a window."""
-    layout, start = layouts.LAYOUTS["one reduction a window"], layouts.start()
+    layout, start = layouts.ONE_REDUCTION_A_WINDOW, layouts.start()
     with jax.set_mesh(mesh := layouts.mesh_for(layout)):
         params, _ = layouts.train(*layouts.make(layout, mesh, start), mesh)
     return np.concatenate([np.ravel(x.addressable_data(0)) for x in jax.tree.leaves(params)]).tolist()

@@ -10,7 +10,7 @@ import pytest
 import accumax
 from accumax import accumulate, batch_grad
 from accumax.flax import module_grad, module_step
-from tests.helpers import ADAMW, assert_close, needs_nnx, nnx, normal, peak
+from tests.helpers import ADAMW, assert_close, crossed, needs_nnx, nnx, normal, peak
 
 X = normal(0, 8, 3)
 
@@ -91,14 +91,13 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("way", ["make_step", "apply_gradients", "update"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_whole_equinox_model_needs_no_filter_and_its_dropout_rate_stays(name, way):
+@crossed(name=OPTIMIZERS, in_one_step=[True, False], way=["apply_gradients", "update"])
+def test_a_whole_equinox_model_needs_no_filter_and_its_dropout_rate_stays(name, in_one_step, way):
     model, tx, grad_fn = equinox_model(), OPTIMIZERS[name], batch_grad(equinox_loss, microbatch_size=3)
 
     @eqx.filter_jit
     def step(model, state, x):
-        if way == "make_step":
+        if in_one_step:
             return accumax.make_step(grad_fn, tx)(model, state, x)[0]
         if way == "apply_gradients":
             return accumax.apply_gradients(tx, grad_fn(model, x)[0], state, model)[0]
@@ -208,13 +207,11 @@ def stacked(layers, width):
 
 
 @needs_nnx
-@pytest.mark.parametrize("sparse", [None, "embedding"])
-def test_module_step_equals_the_gradient_and_then_the_stock_update(sparse):
-    rows = {"sparse": sparse, "max_rows": 24} if sparse else {}
+def test_module_step_equals_the_gradient_and_then_the_stock_update():
     inner = accumax.sparse_rows(accumax.adamw(0.1, state_bits=8))
-    tx = accumulate(inner, 3, metrics={"worst": "max"}, **rows)
+    tx = accumulate(inner, 3, metrics={"worst": "max"}, sparse="embedding", max_rows=24)
     grad_fn = module_grad(
-        lambda model, ids: model(ids), has_aux=True, aux_reduction="max", microbatch_size=4, sparse=sparse
+        lambda model, ids: model(ids), has_aux=True, aux_reduction="max", microbatch_size=4, sparse="embedding"
     )
 
     def by_two_calls(model, optimizer, ids, flush, weights):

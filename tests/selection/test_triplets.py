@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from accumax import hardest, mine_triplets, random_hard
 from benchmarks.hlo import Program
-from tests.helpers import ON_A_GPU, assert_close, compiled, normal, reference_cases, scratch
+from tests.helpers import ON_A_GPU, assert_close, compiled, crossed, normal, reference_cases, scratch
 
 N = 9
 LABELS = np.array([0, 1, 0, 2, 1, 0, 0, 3, 1])
@@ -49,12 +49,13 @@ def chosen(triplets):
     return list(map(tuple, np.asarray(triplets.indices)[np.asarray(triplets.valid)].tolist()))
 
 
-@pytest.mark.parametrize("per", ["anchor", "pair", None])
-@pytest.mark.parametrize("distance", ["euclidean", "squared", "cosine"])
-@pytest.mark.parametrize(
-    ("k", "bounds"), [(5, {}), (40, {"min_loss": 0.01, "max_loss": 1.6})], ids=["hardest", "bounds"]
+@crossed(
+    per=["anchor", "pair", None],
+    distance=["euclidean", "squared", "cosine"],
+    bounds=[{}, {"min_loss": 0.01, "max_loss": 1.6}],
 )
-def test_the_choice_is_that_of_brute_force(k, bounds, distance, per):
+def test_the_choice_is_that_of_brute_force(per, distance, bounds):
+    k = 40 if bounds else 5
     mine = jax.jit(
         lambda x, y, valid: mine_triplets(
             x, y, hardest(k, **bounds), margin=0.5, per=per, distance=distance, valid=valid

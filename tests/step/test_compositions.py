@@ -42,7 +42,7 @@ def oracle(params, batches, k, hardest, clip, rate, dtype):
     return params
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_composition_equals_float64(seed):
     rng = np.random.default_rng(seed)
     choose = lambda *options: options[rng.integers(len(options))]

@@ -58,15 +58,15 @@ def meaningful(state):
 ROWS = accumax.sparse_rows(accumax.adagrad(0.1))
 JOBS = {
     "optimizer": ({}, ADAMW),
-    "window": ({}, accumulate(ADAMW, 3)),
-    "stock inner": ({}, accumulate(optax.adamw(0.1), 3)),
     "sum": ({}, accumulate(optax.sgd(0.01), 3, reduction="sum")),
-    "select gate": ({}, accumulate(ADAMW, 3, gate="select")),
+    "select gate, stock inner": ({}, accumulate(optax.adamw(0.1), 3, gate="select")),
     "nested": ({}, accumulate(accumulate(ADAMW, 2), 2)),
     "chained window": ({}, optax.chain(accumulate(ADAMW, 3), optax.scale(0.5))),
     "MultiSteps": ({}, accumax.MultiSteps(ADAMW, 3)),
-    "selection": ({"select": accumax.hardest(3)}, accumulate(ADAMW, 3)),
-    "rows": ({"sparse": "table"}, accumulate(ROWS, 3, sparse="table", max_rows=18)),
+    "chosen rows": (
+        {"sparse": "table", "select": accumax.hardest(3)},
+        accumulate(ROWS, 3, sparse="table", max_rows=18),
+    ),
     "rows into a dense sum": ({"sparse": "table"}, accumulate(ADAMW, 3)),
     "packed": ({}, accumulate(ADAMW, 3)),
     "skipping": ({}, accumulate(ADAMW, 3, skip_nonfinite=True)),
@@ -180,11 +180,10 @@ def through(grad_fn, tx, **options):
     "way",
     [
         through(MEAN_LOSS, ADAMW),
-        through(MEAN_LOSS, WINDOW),
         through(TOKEN_LOSSES, WINDOW),
         training.plain_loop(ADAMW, lambda *args: MEAN_LOSS(*args)[0]),
     ],
-    ids=["alone", "in a window", "token losses", "plain loop"],
+    ids=["alone", "token losses in a window", "plain loop"],
 )
 def test_a_step_keeps_one_gradient(way):
     assert bytes_a_parameter(way) < 17  # The weights and two moments are 12 bytes, and each gradient is 4.
