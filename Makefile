@@ -42,8 +42,10 @@ check-wheel: $(VENV)/installed-dev
 	$(BIN)/python -m build
 	PYTHON=$(PYTHON) .ci/check-install dist/*.whl
 
+# Peers must agree to the rounding of float32, and by default an accelerator rounds the inputs of a product further.
 bench: $(VENV)/installed-benchmarks
-	JAX_PLATFORMS=$(DEVICE) $(BIN)/python -m benchmarks $(ARGS)
+	JAX_PLATFORMS=$(DEVICE) $(if $(filter-out cpu,$(DEVICE)),JAX_DEFAULT_MATMUL_PRECISION=highest) \
+		$(BIN)/python -m benchmarks $(ARGS)
 
 # JAX's CUDA plugin gets an environment of its own: on a machine with no GPU it would warn in every other run.
 bench-h100: $(VENV)-h100/installed-h100

@@ -57,9 +57,9 @@ def ways(model: LanguageModel, chunk: int) -> dict[str, Way]:
 
 
 def run() -> Iterator[Table]:
-    # A CPU has no quick bfloat16, and gets a smaller model.
+    # The state of all nine ways is in memory at once, so the model is small. A CPU has no quick bfloat16.
     on_a_cpu = jax.default_backend() == "cpu"
-    model = LanguageModel(*sized((4, 256, 16_384), (1, 256, 64)), jnp.float32) if on_a_cpu else LanguageModel()
+    model = LanguageModel(*sized((4, 256, 16_384), (1, 256, 64)), jnp.float32) if on_a_cpu else LanguageModel(8, 1024)
     length, chunk = sized((512, 128) if on_a_cpu else (2048, 512), (8, 4))
     batch, contenders = transformer.random_batch(4, length, model.vocabulary), {}
     for name, (way, dtype, is_exact) in list(ways(model, chunk).items())[sized(0, -1) :]:
