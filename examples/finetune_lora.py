@@ -140,7 +140,7 @@ def fine_tune(flags: argparse.Namespace, save: bool = True) -> Report:
     order = np.random.default_rng(flags.seed).permutation(len(sequences.mask))
     if len(order) < 2:
         cli.fail("The text does not make one batch to train on and one to hold out. Give more, or lower --max-length.")
-    held_out, train = np.split(order, [np.clip(len(order) // 10, 1, 24)])
+    held_out, train = np.split(order, [np.clip(len(order) // 10, 1, 12)])
     updates = np.resize(train, (flags.updates, flags.accumulate_grad_batches * flags.batch_size))
 
     if flags.full:

@@ -140,7 +140,7 @@ def test_eager_scan_vmap_and_donation_agree_with_jit(case):
     tx, params = case.tx(), plain()
     expected = case.run(tx, params, jit=lambda f: f)
     assert_close(case.run(tx, plain(), jit=lambda f: jax.jit(f, donate_argnums=(0, 1))), expected)
-    pair = jax.tree.map(lambda x: np.stack([2 * np.asarray(x), x]), (params, tx.init(params)))
+    pair = jax.tree.map(lambda x: np.stack([np.add(x, x), x]), (params, tx.init(params)))
     pair, _ = jax.lax.scan(lambda pair, _: (jax.vmap(case.step(tx))(*pair), None), pair, length=3)
     assert_close(jax.tree.map(lambda x: np.asarray(x)[1], pair), expected)
 

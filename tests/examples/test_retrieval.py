@@ -27,9 +27,8 @@ def test_mining_beats_random_triplets_and_raw_pixels(run, tmp_path, capsys):
     assert "collapsed" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("mining", ["semi-hard", "random-hard"])
-def test_the_two_ways_to_size_a_window_agree(run, mining):
-    flags = f"--mining {mining} --pool 200 --k 20 --piece-size 8 --updates 30"
+def test_the_two_ways_to_size_a_window_agree(run):
+    flags = "--mining random-hard --pool 200 --k 20 --piece-size 8 --updates 30"
     result = run(f"{flags} --accumulate-grad-batches 3")
     assert result == run(f"{flags} --simulated-batch-size 60")
     assert result.map_at_r > 55

@@ -102,14 +102,10 @@ def test_a_small_gradient_beside_a_large_one_makes_no_large_step(small):
 def test_an_outlier_in_a_group_gives_its_neighbours_no_large_step():
     ratios = jnp.repeat(jnp.array([1, 100, 300, 1000, 3000, 10_000]), 8)[:, None]
     sizes = jnp.where(jnp.arange(128) % 32 == 0, ratios, 1)
+    grads = sizes * (0.5 + np.random.default_rng(0).standard_normal((3000, *sizes.shape), np.float32))
 
     def steps(tx):
-        def step(state, i):
-            return tx.update(sizes * (0.5 + jax.random.normal(jax.random.key(i), sizes.shape)), state, 0.0 * sizes)[
-                ::-1
-            ]
-
-        return jax.lax.scan(step, tx.init(0.0 * sizes), jnp.arange(3000))[1]
+        return jax.lax.scan(lambda state, g: tx.update(g, state, 0.0 * sizes)[::-1], tx.init(0.0 * sizes), grads)[1]
 
     found, expected = steps(adamw(1.0, state_bits=8)), steps(optax.adamw(1.0))
     assert jnp.abs(found).max() < 3 * jnp.abs(expected).max()
