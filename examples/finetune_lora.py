@@ -183,10 +183,12 @@ def fine_tune(flags: argparse.Namespace, save: bool = True) -> Report:
     print(f"held-out perplexity before: {(before := perplexity(params)):.1f}")
     compiled, meter = jit(step), Meter()
     for rows in (bar := cli.progress(updates, "update")):
-        for part in (parts := parts_of(rows)):
+        parts, total = parts_of(rows), 0.0
+        for part in parts:
             with meter.timing(part.mask):
                 params, state, loss = jax.block_until_ready(compiled(params, state, part, frozen, part is parts[-1]))
-            bar.set_postfix(loss=f"{cli.finite(loss):.2f}", refresh=False)
+            total += cli.finite(loss) * part.mask.sum()
+        bar.set_postfix(loss=f"{total / sequences.mask[rows].sum():.2f}", refresh=False)
     report = Report(before, perplexity(params), meter.tokens_a_second(), peak_bytes())
     if save:
         save_weights(flags.adapters, unpacked(params))
