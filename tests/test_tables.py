@@ -208,6 +208,20 @@ def test_a_sharded_table_is_not_gathered_for_scoring_or_for_ids_out_of_range():
     assert all(x.elements < table.size for x in Program(program).everywhere(*COLLECTIVES))
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_a_sharded_table_is_not_gathered_for_a_function_of_its_rows(kind):
+    def loss(p, ids):
+        return jnp.sin(jax.nn.softplus(jax.nn.relu(p["table"]) * p["gain"])[ids]).sum(axis=1)
+
+    params, ids = jax.device_get({"table": normal(0, 400, 4), "gain": normal(1, 4)}), np.arange(8) * 50
+    expected = jax.device_get(jax.jit(jax.grad(lambda p: loss(p, ids).mean()))(params))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        args = jax.device_put((params, ids), ({"table": P("data"), "gain": P()}, P("data")))
+        program = compiled(batch_grad(loss, sparse="table", axis_name="data"), *args)
+        assert_close(dense(program(*args)[0]), expected, atol=1e-5)
+    assert all(x.elements < 400 for x in Program(program).everywhere(*COLLECTIVES))
+
+
 @pytest.mark.parametrize(
     ("rows", "use"),
     [

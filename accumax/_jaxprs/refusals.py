@@ -41,3 +41,10 @@ def refuse(eqn: JaxprEqn, table: Path, line: str) -> NoReturn:
         f"{describe(table)} is marked sparse, but {f'{line} gives' if line else 'the loss gives'} all of it to "
         f"{kind(eqn)}. {remedy}"
     )
+
+
+def refuse_rule(eqn: JaxprEqn) -> NoReturn:
+    raise TypeError(
+        f"{users_line(eqn) or 'The loss'} gives all of a table that is marked sparse to a function whose custom_jvp "
+        f"rule does not treat each row by itself. {_OTHER}"
+    )

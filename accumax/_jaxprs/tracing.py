@@ -9,7 +9,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from accumax._base.trees import PyTree, TreeDef
-from accumax._jaxprs.interpreter import Program, Rule, run, type_of
+from accumax._jaxprs.interpreter import Atom, Program, Rule, run, type_of
 
 
 class Traced(NamedTuple):
@@ -39,19 +39,17 @@ def _evaluate(program: Program, results: TreeDef, constants: Sequence[Array], *a
     return results.unflatten(run(program, [*constants, *jax.tree.leaves(args)]))
 
 
+def shape_of(atom: Atom) -> jax.ShapeDtypeStruct:
+    """Return the type of a variable in the form that `trace` takes for an argument."""
+    x = type_of(atom)
+    sharding = None if x.sharding.mesh.empty else x.sharding
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, manual_axis_type=x.manual_axis_type)
+
+
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> Traced:
     traced: PyTree = jax.make_jaxpr(fn, return_shape=True)(*args)
     program = Program.of(traced[0])
-    types = [
-        jax.ShapeDtypeStruct(
-            x.shape,
-            x.dtype,
-            sharding=None if x.sharding.mesh.empty else x.sharding,
-            manual_axis_type=x.manual_axis_type,
-        )
-        for x in map(type_of, program.outputs)
-    ]
-    return Traced(program, jax.tree.structure(traced[1]).unflatten(types))
+    return Traced(program, jax.tree.structure(traced[1]).unflatten(map(shape_of, program.outputs)))
 
 
 def try_trace(fn: Callable[..., PyTree], *args: PyTree) -> Traced | None:

@@ -63,6 +63,7 @@ ROW_BY_ROW = [
     lambda t, _: t.at[0].set(0),
     lambda t, row: t.at[-1].set(row),
     lambda t, _: jax.jit(lambda a, b: jnp.where(a > 0, a, jnp.sin(b)))(t, t),
+    lambda t, row: jnp.logaddexp(jax.nn.relu(t), t * row),
 ]
 
 

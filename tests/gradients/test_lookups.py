@@ -22,6 +22,12 @@ def scanned(table, ids, **options):
     return last + each[0]
 
 
+def with_rule(fn, tangent):
+    fn = jax.custom_jvp(fn)
+    fn.defjvp(lambda x, t: (fn(*x), tangent(*x, *t)))
+    return fn
+
+
 LOOKUPS = {
     "index": lambda t, i: t[i],
     "take": lambda t, i: jnp.take(t, i, axis=0, fill_value=0),
@@ -51,6 +57,8 @@ LOOKUPS = {
     "a mask of rows": lambda t, i: jnp.where(jnp.arange(7)[:, None] > 2, jnp.tanh(t), t > 0)[i],
     "rearranged": lambda t, i: jnp.concatenate([t[:, ::-1], jnp.pad(t, [(0, 0), (1, 0)])], axis=1).reshape(7, 1, 7)[i],
     "scaled outside a scan": lambda t, i: scanned(jax.checkpoint(jnp.exp)(t), i),
+    "activations": lambda t, i: jax.nn.relu(t.at[0].set(0))[i] + scanned(jax.nn.softplus(t), i)[:, None],
+    "a straight-through rule": lambda t, i: with_rule(jnp.floor, lambda x, t: t * (x < 1))(t)[i],
     "a comparison of all rows": lambda t, i: t[i] * (t > 0).sum(),
 }
 
@@ -137,7 +145,8 @@ def test_what_a_table_is_combined_with_gets_its_gradient_too():
 @pytest.mark.counts
 def test_a_function_before_a_lookup_makes_nothing_of_the_size_of_the_table():
     def loss(p, ids):
-        return (p["gain"] * p["table"] / jnp.linalg.norm(p["table"], axis=1, keepdims=True)).at[0].set(0)[ids, :4]
+        table = p["gain"] * p["table"] / jnp.linalg.norm(p["table"], axis=1, keepdims=True)
+        return jax.nn.softplus(table).at[0].set(0)[ids, :4]
 
     params = {"table": jax.ShapeDtypeStruct((10**6, 16), jnp.float32), "gain": jnp.ones(16)}
     assert scratch(batch_grad(loss, sparse="table", microbatch_size=4), params, jnp.arange(8)) < 10**5
@@ -159,13 +168,29 @@ def test_a_function_before_a_lookup_makes_nothing_of_the_size_of_the_table():
         (lambda t, i: t[::-1][i], "Look the rows up first"),
         (lambda t, i: t[i] + lax.scan(lambda c, row: (c + row, None), jnp.zeros(3), t)[0], "Close over the table"),
         (lambda t, i: lax.cond(i[0] > 0, lambda: t[i], lambda: -t[i]), "outside"),
-        (lambda t, i: jax.nn.relu(t)[i], "Look the rows up first"),
+        (lambda t, i: with_rule(lambda x: x - x.mean(0), lambda _, t: t)(t)[i], "Look the rows up first"),
     ],
 )
 def test_any_other_use_of_a_table_is_refused_with_its_line_and_its_remedy(use, remedy):
     line = rf"test_lookups\.py:{use.__code__.co_firstlineno} "
     with pytest.raises(TypeError, match=rf"params\['table'\] is marked sparse, but .*{line}.*{remedy}"):
         batch_grad(lambda p, i: use(p["table"], i), sparse="table")({"table": TABLE}, jnp.arange(5))
+
+
+@pytest.mark.parametrize("tangent", [lambda _, t: t - t.mean(0), lambda _, t: t * jnp.arange(7.0)[:, None]])
+def test_a_custom_rule_that_tells_rows_apart_is_refused(tangent):
+    with pytest.raises(TypeError, match=r"test_lookups\.py:\d+ gives.*custom_jvp rule.*Look the rows up first"):
+        batch_grad(lambda t, i: with_rule(jnp.sin, tangent)(t)[i], sparse=True)(TABLE, jnp.arange(5))
+
+
+def test_custom_rules_before_a_lookup_hold_for_second_derivatives():
+    loss = lambda p, i: (jnp.logaddexp(jax.nn.relu(p["table"]), p["floor"])[i] ** 2).sum(1)
+    params, ids = {"table": TABLE.at[2].set(0), "floor": normal(1, 3)}, jnp.array([2, 2, 5])
+    sparse = lambda p: dense(batch_grad(loss, sparse="table")(p, ids)[0])
+    plain = jax.grad(lambda p: loss(p, ids).mean())
+    assert_close(
+        *(jax.jit(lambda p, fn=fn: jax.jvp(fn, [p], [p | {"table": TABLE}]))(params) for fn in (sparse, plain))
+    )
 
 
 def test_losses_that_are_the_table_itself_are_refused():
