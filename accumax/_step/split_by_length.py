@@ -54,10 +54,10 @@ def split_by_length(
             "jax.jit, and jit the step that takes each part."
         )
     max_tokens, multiple_of = static_count("max_tokens", max_tokens), static_count("multiple_of", multiple_of)
-    size, real = batch_size(batch), np.asarray(mask) != 0
-    _check_mask(batch, real, multiple_of)
-    length = real.shape[1]
-    lengths = (real * np.arange(1, length + 1)).max(axis=1, initial=0)
+    size, mask = batch_size(batch), np.asarray(mask)
+    _check_mask(batch, mask, multiple_of)
+    length = mask.shape[1]
+    lengths = ((mask != 0) * np.arange(1, length + 1)).max(axis=1, initial=0)
     if not size or not lengths.any():
         return []
     if (longest := int(lengths.max())) * multiple_of > max_tokens:
@@ -84,6 +84,11 @@ def _check_mask(batch: PyTree, mask: np.ndarray, multiple_of: int) -> None:
         raise ValueError(
             f"mask has shape {mask.shape}, but the leaves of batch have {shapes}. Pass a mask of shape "
             f"({size}, length), where length is the padded second axis of the leaves to cut."
+        )
+    if not (mask >= 0).all():  # In a mask that is added to logits, 0 marks the tokens, and they would be cut.
+        raise ValueError(
+            f"mask holds {mask.min()}, so it is not clear which positions are padding. Pass booleans, such as "
+            "tokens != pad_id, or mask == 0 for a mask that is added to logits."
         )
     if size % multiple_of:
         raise ValueError(

@@ -109,6 +109,7 @@ def test_with_no_length_a_buffer_that_fills_closes_the_window():
     [
         ({"mask": np.ones((16, 7))}, r"mask has shape \(16, 7\).*Pass a mask of shape \(16, length\)"),
         ({"mask": np.ones(16)}, r"mask has shape \(16,\)"),
+        ({"mask": np.where(BATCH["mask"], 0, -np.inf)}, "mask holds -inf.*mask == 0"),
         ({"max_tokens": 7}, "example 0 has. Use max_tokens=8 or more"),
         ({"max_tokens": 16, "multiple_of": 4}, "Use max_tokens=32 or more"),
         ({"buckets": [2, 4]}, "Let the longest be from 8 to 8"),
