@@ -47,4 +47,5 @@ def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed):
         for name, found in jax.jit(way)(params, batch).items():
             error = np.linalg.norm(found - expected[name])
             assert error <= tolerance * np.linalg.norm(expected[name]) + 1e-5 * max(scale, 1), (way.__name__, name)
-    jax.clear_caches()  # A long run would otherwise keep every program that it has compiled.
+    if seed >= 10:  # A long run would otherwise keep every program that it has compiled.
+        jax.clear_caches()
