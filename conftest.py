@@ -42,7 +42,7 @@ def _doctest_names(doctest_namespace):
 
 def pytest_ignore_collect(collection_path):
     """Its modules import NNX, which may not work on this jax, and they have no doctests."""
-    return collection_path.name == "_nnx" or None
+    return collection_path.name == "_flax" or None
 
 
 @pytest.hookimpl(wrapper=True)

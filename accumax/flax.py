@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from accumax._base.checks import check_function
-from accumax._base.trees import Argument, PyTree, TreeDef
-from accumax._containers.gradients import OVERWRITE_WITH_GRADIENT
-from accumax._containers.packed import Packed
-from accumax._gradients.batch_grad import batch_grad
-from accumax._gradients.call import Call
-from accumax._gradients.destination import BatchMean
-from accumax._gradients.grad_fn import BatchGrad, GradientFunction, gradient
-from accumax._gradients.info import GradFn, GradInfo
-from accumax._selection.pool import HardPool
-from accumax._step.apply_gradients import apply_gradients
+from accumax._grad.batch_grad import batch_grad
+from accumax._grad.call import GradCall
+from accumax._grad.destination import BatchMean
+from accumax._grad.grad_fn import BatchGrad, GradientFunction, gradient
+from accumax._grad.info import GradFn, GradInfo
+from accumax._mining.pool import HardPool
+from accumax._optim.packed import Packed
+from accumax._sparse.gradients import OVERWRITE_WITH_GRADIENT
+from accumax._step.steps import apply_gradients
+from accumax._util.checks import check_function
+from accumax._util.trees import Argument, PyTree, TreeDef
 
 try:
     from flax import serialization
@@ -118,22 +118,22 @@ class _ModuleGrad(GradientFunction):
 
     def with_call(
         self,
-        use: Callable[[Call], Result],
+        use: Callable[[GradCall], Result],
         params: PyTree,
         batch: PyTree,
         args: Sequence[Argument],
         keywords: Mapping[str, Argument],
     ) -> Result:
-        from accumax._nnx.modules import with_pure_call
+        from accumax._flax.modules import with_pure_call
 
         return with_pure_call(lambda call, _: use(call), self.options, self.wrt, params, batch, args, keywords)
 
     def __call__(
         self, module: "nnx.Module", batch: PyTree, *args: Argument, **keywords: Argument
     ) -> tuple[PyTree, GradInfo]:
-        from accumax._nnx.modules import Objects, with_pure_call
+        from accumax._flax.modules import Objects, with_pure_call
 
-        def differentiate(call: Call, objects: Objects) -> tuple[PyTree, GradInfo]:
+        def differentiate(call: GradCall, objects: Objects) -> tuple[PyTree, GradInfo]:
             grads, info = gradient(call, BatchMean(self.options.accumulator_dtype))
             objects.update(info.state)
             return grads, dataclasses.replace(info, state=None)
@@ -185,8 +185,7 @@ def module_step(grad_fn: GradFn) -> _ModuleStep:
             f"grad_fn={grad_fn!r} does not take an NNX module. Pass what module_grad returned, with no nnx.jit or "
             "other wrapper around it; for a tree of parameters, use accumax.make_step."
         )
-    from accumax._nnx.modules import with_pure_call
-    from accumax._nnx.step import check_optimizer, step_in_place
+    from accumax._flax.modules import check_optimizer, step_in_place, with_pure_call
 
     def step(
         module: "nnx.Module",

@@ -1,1 +1,1 @@
-"""All that spans stages. It imports them, and none imports it."""
+"""The training step: `make_step` and `apply_gradients`."""

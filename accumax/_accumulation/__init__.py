@@ -1,1 +1,0 @@
-"""Accumulation across steps."""

@@ -1,1 +1,0 @@
-"""What every stage shares: checks, dtypes, trees, abstract values, rows, mesh axes, sharding and `run_if`."""

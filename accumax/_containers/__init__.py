@@ -1,1 +1,0 @@
-"""The pytree types that travel from the gradient to the update, and how options address their tensors."""

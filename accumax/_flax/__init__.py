@@ -1,0 +1,1 @@
+"""NNX modules as pure functions. This is imported only when a module is given."""

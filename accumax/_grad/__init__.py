@@ -1,0 +1,1 @@
+"""Gradients inside one step: `batch_grad`."""

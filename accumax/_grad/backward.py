@@ -1,0 +1,72 @@
+"""The backward pass of one microbatch: the cotangent that it starts from, and how its gradient joins the sums."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from accumax._grad.destination import Sums
+from accumax._grad.examples import spread_weights
+from accumax._grad.loss import Arrays, Inputs, Result
+from accumax._grad.plan import Plan
+from accumax._jaxpr.interpreter import try_trace
+from accumax._jaxpr.remat import with_checkpoints
+from accumax._jaxpr.sinks import Index, add_outputs
+from accumax._sparse.gradients import Gradient, add_gradient, weighted_rows
+from accumax._sparse.lookups import WithOffsets
+from accumax._sparse.row_sparse import RowSparse
+from accumax._util.averages import weighted
+from accumax._util.rounding import seed_of
+from accumax._util.sharding import match_type
+from accumax._util.trees import Path, PyTree
+from accumax._util.xla import tied_to
+
+
+class Differentiated(NamedTuple):
+    totals: Arrays  # With this microbatch added.
+    rows: dict[Path, RowSparse]  # This microbatch's share of the mean.
+    loss: Array  # Its weighted losses, in `plan.unit`.
+    result: Result
+
+
+def differentiate(
+    plan: Plan, inputs: Inputs, weights: Array | None, weight: Array, sums: Sums, in_place: bool
+) -> Differentiated:
+    """Add the gradient of a microbatch's weighted losses to the sums. `weight` is the total of its `weights`."""
+    dense = tied_to(plan.loss.dense, sums.totals) if plan.microbatches.number > 1 else plan.loss.dense
+
+    def result_of(dense: Arrays, tables: Arrays) -> Result:
+        if plan.loss.call.options.remat:
+            return with_checkpoints(lambda trained: plan.loss(trained, inputs), dense | tables)
+        return plan.loss(dense | tables, inputs)
+
+    loss = WithOffsets.of(result_of, dense, plan.loss.tables)
+
+    def losses_of(dense: Arrays, offsets: PyTree) -> tuple[Array, tuple[Result, PyTree]]:
+        result, lookups = loss.fn(dense, offsets)
+        return result.losses, (result, lookups)
+
+    losses, pullback, (result, lookups) = jax.vjp(losses_of, dense, loss.zeros(dense), has_aux=True)
+    divisor = plan.divisor(weight)
+    cotangent = match_type((spread_weights(weights, losses) if losses.ndim else weight) / divisor, losses)
+
+    # A microbatch that is all padding may have a gradient of NaN, which a factor of 0 drops.
+    factor = jnp.where(weight > 0, divisor, 0)
+    factors = {path: factor / denominator for path, denominator in sums.denominators.items()}
+
+    def add(path: Path, total: Array, term: Gradient, index: Index = ()) -> Array:
+        return add_gradient(total, term, factors[path], seed_of(sums.seed, *index), path)
+
+    if in_place and sums.totals and (traced := try_trace(pullback, cotangent)):
+        positions = traced.as_results(range(len(traced.program.outputs)))[0]
+        keys = {positions[path]: path for path in sums.totals}
+        outputs, totals = add_outputs(traced.program, [cotangent], keys, sums.totals, add)
+        grads, offset_grads = traced.as_results(outputs)
+    else:
+        grads, offset_grads = pullback(cotangent)
+        totals = {path: add(path, total, grads[path]) for path, total in sums.totals.items()}
+    totals |= {path: weighted(x, factors[path]) for path, x in grads.items() if path not in totals}
+    rows = loss.gradients(lookups, offset_grads)
+    rows = {path: weighted_rows(x, factor / plan.denominator) for path, x in rows.items()}
+    return Differentiated(totals, rows, weighted(weighted(losses, cotangent).sum(), factor / plan.unit), result)

@@ -1,0 +1,130 @@
+"""`batch_grad`: the gradient of a batch's weighted mean loss, in microbatches, of all examples or of the chosen."""
+
+from collections.abc import Callable
+
+from jax.typing import DTypeLike
+
+from accumax._grad.aux_metrics import named_reductions
+from accumax._grad.call import MeanOver, Options
+from accumax._grad.grad_fn import BatchGrad
+from accumax._grad.info import GradFn
+from accumax._mining.selectors import Selector, check_selector
+from accumax._util.checks import check_function, optional_count
+from accumax._util.dtypes import check_storage_dtype
+from accumax._util.mesh_axes import AxisName, as_axes
+from accumax._util.per_tensor import Mask
+from accumax._util.trees import PyTree
+
+
+def batch_grad(
+    loss_fn: Callable[..., PyTree],
+    *,
+    microbatch_size: int | None = None,
+    select: Selector | None = None,
+    scoring_size: int | None = None,
+    sparse: str | Mask | None = None,
+    has_aux: bool = False,
+    has_state: bool = False,
+    axis_name: AxisName | None = None,
+    mean_over: MeanOver | None = None,
+    aux_reduction: PyTree = None,
+    coupled: bool = False,
+    remat: bool = False,
+    accumulator_dtype: DTypeLike | None = None,
+) -> GradFn:
+    """Return a function for the gradient of a batch's mean loss, whose memory follows the size of a microbatch.
+
+    It is called as `grads, info = grad_fn(params, batch, *args, ...)`, under `jax.jit`, and takes these keywords:
+
+    - `weights`: one for each example, or for each token; they cover the leading axes of the losses. An example whose
+      weights are all 0 may hold NaN. A negative or non-finite weight makes the loss and the gradient NaN.
+    - `scores`: one for each example, for `select` to choose by in place of a scoring pass.
+    - `key`: a key or a tree of keys. Every call of `loss_fn` gets a `key=` of its own, of the same structure.
+    - `select_key`: goes to the selector.
+    - `state`: the model state, with `has_state`.
+
+    Args:
+        loss_fn: `loss_fn(params, batch, *args)`. It returns per-example losses of shape `(n, ...)`, or with
+            `mean_over` a scalar.
+        microbatch_size: The most examples to differentiate at a time; by default all. If it does not divide the
+            batch, the microbatches are as equal as they can be: 9 examples with a size of 4 are three of 3.
+        select: Score every example by its weighted mean loss, choose over the whole batch, and differentiate only the
+            chosen. If no score is finite, the loss is NaN.
+        scoring_size: The most examples to score at a time; by default `microbatch_size`.
+        sparse: Tables whose gradient is to be a `RowSparse`: a regular expression to search for in each `/`-joined
+            path, or a mask. The model may only look up whole rows in them.
+        has_aux: `loss_fn` returns `(losses, aux)`. Scalar leaves of aux are metrics, and the others per-example.
+        has_state: `loss_fn` takes `state=` and returns the new state last. It is carried from microbatch to
+            microbatch, so batch statistics are those of a microbatch. Changes made while scoring are dropped.
+        axis_name: The mesh axis that the batch is sharded along, inside `shard_map` or under `jax.set_mesh`. The mean
+            and the choice are over all devices, with one all-reduce. The two sizes count one device's examples.
+        mean_over: What the scalar that `loss_fn` returns is the mean of: `"examples"`, or a function of a batch that
+            counts them, such as its real tokens. A microbatch whose count is 0 adds nothing. Counts that do not add
+            up to the whole batch's make the loss and the gradient NaN.
+        aux_reduction: How metrics combine over microbatches: `"mean"` (weighted, the default), `"sum"`, `"max"` or
+            `"min"`. One of those, a prefix tree of aux, or a dict of some of its names. A leaf that it names is a
+            metric whatever its shape.
+        coupled: The examples see each other, as in-batch negatives do. The loss then gets the batch as it is, and
+            `weights` and `select` only mask its losses. To save memory, put `chunked` around the encoder.
+        remat: Recompute activations in the backward pass instead of keeping them, as `jax.checkpoint` around each layer
+            would. The layers may be scanned or unrolled, and checkpoints of your own stay as they are. It costs about
+            one more forward pass, and changes no dropout mask or state.
+        accumulator_dtype: The dtype that the dense gradients are summed and returned in; by default float32, or the
+            parameter's if wider. A bfloat16 sum is rounded stochastically, so that it does not stall. Under
+            `make_step`, a window's own dtype takes its place.
+
+    Returns:
+        A function that returns the gradients and a `GradInfo`. Leaves of `params` that are not arrays get None.
+
+    Examples:
+        >>> grad_fn = batch_grad(lambda w, x: w * x, select=accumax.hardest(2), microbatch_size=2)
+        >>> grads, info = grad_fn(1.0, jnp.array([9.0, 8.0, 1.0, 2.0]))
+        >>> float(grads), info.selection.indices.tolist()
+        (8.5, [0, 1])
+    """
+    check_function("loss_fn", loss_fn, "loss_fn(params, batch, *args)")
+    microbatch_size = optional_count("microbatch_size", microbatch_size)
+    check_storage_dtype("accumulator_dtype", accumulator_dtype)
+    if not isinstance(remat, bool):
+        raise TypeError(f"remat={remat!r} is not a bool. Pass True; for a policy, use jax.checkpoint in the model.")
+    if select is not None:
+        check_selector(select)
+    elif scoring_size is not None:
+        raise ValueError(f"scoring_size={scoring_size} does nothing without select=. Pass a selector, or leave it out.")
+    scoring_size = optional_count("scoring_size", scoring_size) or microbatch_size
+    if not (mean_over is None or callable(mean_over) or (isinstance(mean_over, str) and mean_over == "examples")):
+        raise ValueError(
+            f"mean_over={mean_over!r} is unknown. Use 'examples', or a function that counts a batch's tokens."
+        )
+    if mean_over is not None and select is not None:
+        raise ValueError(
+            "select= needs a loss for each example, but mean_over says that loss_fn returns their mean. Return "
+            "per-example losses, and leave mean_over out."
+        )
+    if aux_reduction is not None and not has_aux:
+        raise ValueError(
+            f"aux_reduction={aux_reduction!r} does nothing without has_aux=True. Set it, or leave this out."
+        )
+    if coupled and scoring_size is not None:
+        raise ValueError(
+            f"With coupled=True, {'microbatch_size' if microbatch_size else 'scoring_size'}="
+            f"{microbatch_size or scoring_size} would hide the other examples from each one. Leave it out, and put "
+            "accumax.chunked around the encoder."
+        )
+    return BatchGrad(
+        Options(
+            loss_fn=loss_fn,
+            microbatch_size=microbatch_size,
+            select=select,
+            scoring_size=scoring_size,
+            sparse=sparse,
+            has_aux=has_aux,
+            has_state=has_state,
+            axes=as_axes(axis_name),
+            mean_over=mean_over,
+            aux_reduction=named_reductions(aux_reduction),
+            coupled=coupled,
+            remat=remat,
+            accumulator_dtype=accumulator_dtype,
+        )
+    )

@@ -1,0 +1,104 @@
+"""What `batch_grad` was given, what its function was called with, and the check that the two go together."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from accumax._mining.selectors import Selector
+from accumax._util.averages import Reduction
+from accumax._util.checks import warn
+from accumax._util.leading_axis import batch_size, leading_size
+from accumax._util.mesh_axes import Axes, are_unbound
+from accumax._util.per_tensor import Mask
+from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_of
+
+MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
+
+_KEYWORDS = ("weights", "scores", "key", "select_key", "state")
+_RAGGED = (
+    " A batch that cannot be cut, such as a graph, needs a mean_over that counts and no microbatch_size; see the "
+    'recipes "Graphs and other ragged batches" and "Time-major data".'
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """The arguments of `batch_grad`, checked."""
+
+    loss_fn: Callable[..., PyTree]
+    microbatch_size: int | None
+    select: Selector | None
+    scoring_size: int | None
+    sparse: str | Mask | None
+    has_aux: bool
+    has_state: bool
+    axes: Axes
+    mean_over: MeanOver | None
+    aux_reduction: Mapping[Path, Reduction]
+    coupled: bool
+    remat: bool
+    accumulator_dtype: DTypeLike | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GradCall:
+    """One call of a gradient function."""
+
+    options: Options
+    model: PyTree  # The parameters as they were given, with their leaves that are not arrays.
+    batch: PyTree
+    args: Sequence[Argument]
+    shares_out_batch: bool  # The batch is that of all devices along `axis_name`, as it is outside a `shard_map`.
+    weights: ArrayLike | None = None
+    scores: ArrayLike | None = None
+    key: PyTree = None
+    select_key: Array | None = None
+    state: PyTree = None
+
+    @classmethod
+    def of(
+        cls, options: Options, model: PyTree, batch: PyTree, args: Sequence[Argument], keywords: Mapping[str, Argument]
+    ) -> "GradCall":
+        for name in set(keywords) - set(_KEYWORDS):
+            raise TypeError(
+                f"grad_fn got {name}=, which is none of {', '.join(_KEYWORDS)}. To give it to the loss, write "
+                f"batch_grad(functools.partial(loss_fn, {name}=...)), or pass it by position after the batch."
+            )
+        call = cls(options, model, batch, args, are_unbound(options.axes), **keywords)
+        call._check()
+        return call
+
+    @property
+    def size(self) -> int:
+        return batch_size(self.batch, advice=_RAGGED)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the leaves of the batch have no leading size in common, and need none."""
+        is_cut = self.options.microbatch_size is not None or self.shares_out_batch
+        return callable(self.options.mean_over) and not is_cut and leading_size(self.batch) is None
+
+    def _check(self) -> None:
+        options, size = self.options, 1 if self.is_ragged else self.size
+        if self.weights is not None and (shape := jnp.asarray(self.weights).shape)[:1] != (size,):
+            raise ValueError(f"weights has shape {shape} for {size} examples. Pass shape ({size}, ...).")
+        if self.scores is not None and options.select is None:
+            raise ValueError("scores= does nothing without a selector. Give batch_grad select=, or leave scores out.")
+        if self.scores is not None and (shape := jnp.asarray(self.scores).shape) != (size,):
+            raise ValueError(f"scores has shape {shape} for {size} examples. Pass shape ({size},).")
+        if self.state is not None and not options.has_state:
+            raise ValueError("state= would not reach loss_fn. Give batch_grad has_state=True, or leave state out.")
+        if self.weights is not None and options.mean_over is not None:
+            raise ValueError(
+                "weights= needs a loss for each example, but mean_over says that loss_fn returns their mean. Put the "
+                "weights in the batch and apply them in loss_fn, or return per-example losses without mean_over."
+            )
+        if find_nodes(self.model, lambda node: is_instance_of(node, "flax", "RngState", "BatchStat")):
+            warn(
+                "params holds the random streams or batch statistics of an NNX module, which cannot move on here: "
+                "every step would get the same dropout mask. Use accumax.flax.module_grad."
+            )

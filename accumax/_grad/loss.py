@@ -1,0 +1,124 @@
+"""The user's loss function: how it is called, and what it must return."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from accumax._grad.call import GradCall
+from accumax._grad.microbatches import check_per_example, key_argument
+from accumax._sparse.lookups import WithOffsets
+from accumax._sparse.tables import Table
+from accumax._util.checks import check_scalar
+from accumax._util.dtypes import is_inexact, widen
+from accumax._util.leading_axis import batch_size
+from accumax._util.mesh_axes import vary
+from accumax._util.trees import Path, PyTree, TreeDef, is_absent, with_static
+
+Arrays: TypeAlias = dict[Path, Array]
+
+
+class Inputs(NamedTuple):
+    """What differs from one call of the loss to the next."""
+
+    batch: PyTree
+    key: PyTree
+    state: PyTree
+
+
+class Result(NamedTuple):
+    losses: Array  # In float32 or wider. With `mean_over`, one scalar.
+    aux: PyTree
+    state: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """The loss function, with what all microbatches share."""
+
+    call: GradCall
+    leaves: dict[Path, PyTree]  # Of the parameters.
+    treedef: TreeDef
+    tables: dict[Path, Table]  # Those of them that are marked sparse.
+
+    @classmethod
+    def of(
+        cls, call: GradCall, leaves: Mapping[Path, PyTree], treedef: TreeDef, tables: Collection[Path], shards: Arrays
+    ) -> "Loss":
+        """Return the loss as one device sees it. `shards` are its own rows of some of the tables."""
+        axes = call.options.axes
+
+        def own(x: PyTree) -> Array:
+            # Unmarked, a parameter's gradient would be summed over devices after every microbatch.
+            return vary(jnp.asarray(x), axes if is_inexact(x) else ())
+
+        sharded = {path: Table.of_shard(x, path, axes) for path, x in shards.items()}
+        leaves = {path: sharded[path].array if path in sharded else jax.tree.map(own, x) for path, x in leaves.items()}
+        return cls(call, leaves, treedef, {path: Table(leaves[path], path) for path in tables} | sharded)
+
+    @property
+    def params(self) -> PyTree:
+        return self.treedef.unflatten(self.leaves.values())
+
+    @property
+    def trained(self) -> Arrays:
+        return {path: x for path, x in self.leaves.items() if not is_absent(x) and is_inexact(x)}
+
+    @property
+    def dense(self) -> Arrays:
+        return {path: x for path, x in self.trained.items() if path not in self.tables}
+
+    def frozen(self) -> "Loss":
+        """Return the same loss, but with no derivative by the parameters."""
+        return dataclasses.replace(self, leaves=self.leaves | jax.lax.stop_gradient(self.trained))
+
+    def __call__(self, trained: Arrays, inputs: Inputs) -> Result:
+        """Call the loss with `trained` in place of those parameters."""
+        options = self.call.options
+        # The loss gets containers of its own: NNX changes its state in place, and Equinox's can be used only once.
+        params, state = jax.tree.map(
+            lambda x: x, (self.treedef.unflatten((self.leaves | trained).values()), inputs.state)
+        )
+        keywords = key_argument(inputs.key) | ({"state": state} if options.has_state else {})
+        result = options.loss_fn(with_static(params, self.call.model), inputs.batch, *self.call.args, **keywords)
+        names = ["losses", *["aux"] * options.has_aux, *["state"] * options.has_state]
+        parts = list(result) if isinstance(result, tuple) else [result]
+        if len(parts) != len(names) or not hasattr(parts[0], "shape"):
+            raise TypeError(
+                f"loss_fn returned {jax.tree.structure(result)}, but with has_aux={options.has_aux} and "
+                f"has_state={options.has_state} it must return {', '.join(names)}, where losses is a per-example "
+                "array or, with mean_over, a scalar."
+            )
+        self._check_losses(parts[0], batch_size(inputs.batch))
+        return Result(widen(parts[0]), parts[1] if options.has_aux else None, parts[-1] if options.has_state else None)
+
+    def forward(self, inputs: Inputs) -> Result:
+        """Call the loss where no gradient is taken. A table that is sharded by rows is still not gathered."""
+        sharded = {path: table for path, table in self.tables.items() if table.shard is not None}
+        return WithOffsets.of(lambda _, tables: self(tables, inputs), None, sharded).fn(None, None)[0]
+
+    def count(self, batch: PyTree) -> Array:
+        """Return how many things the scalar loss of a batch is the mean of."""
+        mean_over = self.call.options.mean_over
+        count = mean_over(batch) if callable(mean_over) else batch_size(batch)
+        check_scalar("The result of mean_over", count)
+        return widen(count)
+
+    def _check_losses(self, losses: Array, size: int) -> None:
+        mean_over = self.call.options.mean_over
+        if not jnp.issubdtype(losses.dtype, jnp.floating):
+            raise TypeError(f"loss_fn returned losses of dtype {losses.dtype}. Return real floating losses.")
+        if mean_over is not None and losses.ndim:
+            raise ValueError(
+                f"mean_over says that loss_fn returns a scalar mean, but it returned shape {losses.shape}. For "
+                "per-example losses, leave mean_over out."
+            )
+        if mean_over is None:
+            say = 'say what it is a mean of: mean_over="examples", or a function that counts the tokens of a batch.'
+            flat = (
+                f"If these are the losses of all tokens, reshape them to ({size}, -1); or return their mean and {say}"
+            )
+            check_per_example("The result of loss_fn", losses, size, flat if losses.ndim else f"For a scalar, {say}")

@@ -1,1 +1,0 @@
-"""Gradients inside one step."""

@@ -1,0 +1,1 @@
+"""Reading and running jaxprs: one interpreter, the sinks and remat."""

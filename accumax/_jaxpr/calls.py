@@ -1,0 +1,148 @@
+"""Equations that hold programs of their own: how to find those, and how to run a call or a scan with another body."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.ref import AbstractRef
+
+from accumax._jaxpr.interpreter import Program, type_of
+from accumax._util.trees import PyTree
+from accumax._util.xla import behind_barrier
+
+Result = TypeVar("Result")
+
+
+def kind(eqn: JaxprEqn) -> str:
+    """Return the name of the primitive. Under flags such as `jax_remat3`, an object's class stands for it."""
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
+def _settings(eqn: JaxprEqn) -> Mapping[str, PyTree]:
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def bodies(eqn: JaxprEqn) -> list[Program]:
+    """Return the programs that an equation holds."""
+    found = [x for setting in _settings(eqn).values() for x in (setting if type(setting) is tuple else [setting])]
+    found = [x.jaxpr if isinstance(x, jax.stages.Traced) else x for x in found]
+    return [Program.of(x) for x in found if isinstance(x, Jaxpr | ClosedJaxpr)]
+
+
+def is_opaque(eqn: JaxprEqn) -> bool:
+    """Recognise a primitive that will turn into other equations later, but does not show which."""
+    return "_prim" in eqn.params and not bodies(eqn)
+
+
+def refs_of(eqn: JaxprEqn) -> list[Var]:
+    """Return the operands that an equation may write to."""
+    return [x for x in eqn.invars if isinstance(x, Var) and isinstance(x.aval, AbstractRef)]
+
+
+def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Yield an equation, and those inside its loops, branches and calls."""
+    yield eqn
+    for body in bodies(eqn):
+        yield from equations(body)
+
+
+def equations(program: Program) -> Iterator[JaxprEqn]:
+    """Yield every equation of a program, at any depth."""
+    return (inner for eqn in program.eqns for inner in within(eqn))
+
+
+class Call(NamedTuple):
+    """A `jax.jit` or a `jax.checkpoint`, whose operands and results are those of its body."""
+
+    body: Program
+    settings: Mapping[str, PyTree]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Call | None":
+        is_call = kind(eqn) in ("jit", "remat2", "RematTraced")
+        return cls(bodies(eqn)[0], _settings(eqn)) if is_call else None
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return "policy" in self.settings
+
+    @property
+    def places_arrays(self) -> bool:
+        """Whether it is a `jit` with `in_shardings` or `out_shardings`, which `run` would leave out."""
+        shardings = (*self.settings.get("in_shardings", ()), *self.settings.get("out_shardings", ()))
+        return any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+
+    def run(self, body: Callable[[Sequence[PyTree]], Result], operands: Sequence[PyTree]) -> Result:
+        """Call `body` in place of its own. A `jit` is inlined, and a checkpoint stays one."""
+        if not self.is_checkpoint:
+            return body(operands)
+        prevent_cse = self.settings.get("prevent_cse", True)
+        if not self.settings.get("differentiated"):
+            policy = self.settings["policy"]
+            return jax.checkpoint(body, prevent_cse=any(jax.tree.leaves(prevent_cse)), policy=policy)(operands)
+        # In a backward pass, all that is left of a checkpoint is the barrier that JAX puts before the recomputation.
+        flags = prevent_cse if isinstance(prevent_cse, tuple) else [prevent_cse] * len(operands)
+        held = behind_barrier({i: x for i, x in enumerate(operands) if flags[i]})
+        return body([held.get(i, x) for i, x in enumerate(operands)])
+
+
+class Trip(NamedTuple):
+    """One trip of a scan, on its way into the body or out of it."""
+
+    values: Sequence[PyTree]  # The body's own inputs, or its outputs.
+    carry: PyTree = None  # What a rule carries beside those.
+    each: PyTree = None  # What it scans over, or stacks, beside those.
+
+
+class Scan(NamedTuple):
+    """A `lax.scan`. Its first results are its carry, and the others are stacked."""
+
+    body: Program
+    carried: range  # Which operands start the carry.
+    scanned: Sequence[int]  # Which are scanned over. The rest are the same on every trip.
+    options: Mapping[str, PyTree]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Scan | None":
+        if kind(eqn) not in ("scan", "Scan3"):
+            return None
+        (body,), options = bodies(eqn), {name: _settings(eqn)[name] for name in ("length", "reverse", "unroll")}
+
+        # JAX versions keep these counts under different names. In all, only what is scanned over or stacked has an axis
+        # that the body lacks, and the carry comes just before what is scanned over.
+        def with_an_axis_more(outer: Sequence[PyTree], inner: Sequence[PyTree]) -> list[int]:
+            return [i for i, (x, y) in enumerate(zip(outer, inner, strict=True)) if type_of(x).ndim > type_of(y).ndim]
+
+        scanned, stacked = with_an_axis_more(eqn.invars, body.inputs), with_an_axis_more(eqn.outvars, body.outputs)
+        end = len(eqn.invars) - len(scanned)
+        return cls(body, range(end - (len(eqn.outvars) - len(stacked)), end), scanned, options)
+
+    def run(self, body: Callable[[Trip], Trip], given: Trip) -> Trip:
+        """Scan with `body` in place of its own."""
+
+        def step(carry: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
+            changing = dict(zip([*self.carried, *self.scanned], [*carry[0], *sliced[0]], strict=True))
+            result = body(Trip([changing.get(i, x) for i, x in enumerate(given.values)], carry[1], sliced[1]))
+            count = len(self.carried)
+            return (list(result.values[:count]), result.carry), (list(result.values[count:]), result.each)
+
+        start, xs = ([given.values[i] for i in which] for which in (self.carried, self.scanned))
+        with _differentiable_scans():
+            (last, carry), (stacked, each) = lax.scan(step, (start, given.carry), (xs, given.each), **self.options)
+        return Trip([*last, *stacked], carry, each)
+
+
+@contextlib.contextmanager
+def _differentiable_scans() -> Iterator[None]:
+    """The scan of the flag `jax_scan3` has no reverse mode yet, so one that is rebuilt is of the old kind."""
+    if not jax.config.values.get("jax_scan3"):
+        yield
+        return
+    jax.config.update("jax_scan3", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_scan3", True)

@@ -1,0 +1,1 @@
+"""Hard examples: selectors, the pool, triplets and negatives."""

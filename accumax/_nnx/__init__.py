@@ -1,1 +1,0 @@
-"""NNX modules as pure functions. Only `accumax.flax` imports this, and only when it is given a module."""

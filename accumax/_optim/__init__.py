@@ -1,0 +1,1 @@
+"""Optimizers: `adamw`, `adagrad`, `pack`, clipping and half precision."""

@@ -1,0 +1,171 @@
+"""What AdamW and Adagrad share: trees, dtypes, rescaling and clipping, the skipped step, per-tensor settings."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from accumax._optim.quantized import Quantized, dequantize, quantize
+from accumax._sparse.gradients import Gradients, Leaf
+from accumax._util.checks import check_number, check_scalar, known, warn_of_near_misses
+from accumax._util.dtypes import (
+    Scalar,
+    dtype_of,
+    is_inexact,
+    is_narrow,
+    is_usable_factor,
+    promote,
+    scalar_as,
+    storage_dtype,
+    wide,
+)
+from accumax._util.per_tensor import Tensors
+from accumax._util.rounding import add_stochastically, noise_for
+from accumax._util.sharding import match_type, typed_spec, with_spec
+from accumax._util.trees import Path, PyTree
+
+
+class Formula(NamedTuple):
+    """The maths of an optimizer, for one tensor, one packed buffer or the gathered rows of one table."""
+
+    advance: Callable[..., tuple[Array, ...]]  # (grad, *moments) -> moments. The last is the slow one.
+    direction: Callable[..., Array]  # (grad, param, *new_moments, **settings) -> update
+    rowwise: bool = False
+
+
+def check_scaling(clip_gradient: ArrayLike | None, rescale_grad: ArrayLike) -> None:
+    if clip_gradient is not None:
+        check_number("clip_gradient", clip_gradient, lambda x: x > 0, "Use a positive bound, or None for no clipping.")
+    remedy = "It would skip every step. Use a finite number other than 0."
+    check_number("rescale_grad", rescale_grad, lambda x: x != 0 and math.isfinite(x), remedy)
+
+
+def schedule_count(state: optax.OptState) -> Array | None:
+    """Return the step count in the state that Optax keeps for a setting: it has one if the setting is a schedule."""
+    return next(iter(jax.tree.leaves(state)), None)
+
+
+def schedule_state(scheduled: bool) -> optax.OptState:
+    return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)) if scheduled else optax.EmptyState()
+
+
+class OptimizerCall:
+    """One call of an optimizer. A factor of 0 or a non-finite one skips it whole."""
+
+    def __init__(
+        self,
+        who: str,
+        grads: PyTree,
+        params: PyTree,
+        factor: ArrayLike,
+        clip: ArrayLike | None,
+        unread: Collection[str],
+    ) -> None:
+        self.grads = Gradients(grads, params)
+        self.grads.refuse_rows(who, f"Write sparse_rows({who}(...)).")
+        self.tensors = Tensors(grads)
+        warn_of_near_misses(who, unread, ["rescale_grad"])
+        check_scalar("rescale_grad", factor)
+        self._factor, self._clip = factor, clip
+        value = known(factor)
+        always = value is not None and value != 0 and math.isfinite(value)
+        self._taken = None if always else is_usable_factor(jnp.asarray(factor))
+
+    def _unless_skipped(self, new: PyTree, old: PyTree) -> PyTree:
+        taken = self._taken
+        return new if taken is None else jax.tree.map(lambda x, y: jnp.where(taken, x, y), new, old)
+
+    def count(self, counters: PyTree) -> PyTree:
+        """Advance every step count in `counters`."""
+        return self._unless_skipped(jax.tree.map(optax.safe_increment, counters), counters)
+
+    def apply(
+        self,
+        rule: Formula,
+        moments: Sequence[PyTree],
+        settings: Mapping[str, Mapping[Path, Scalar]],
+        seed: ArrayLike = 0,
+    ) -> tuple[PyTree, list[PyTree]]:
+        """Return the updates and the new moments. `seed`, for stochastic rounding, must differ from step to step."""
+
+        def apply_to(leaf: Leaf, *stored: Moment) -> tuple[Array, list[Moment]] | None:
+            old = [load(x) for x in stored]
+            if not is_inexact(old[-1]):  # An integer parameter, which only the state shows.
+                return None
+            leaf.check_shapes()
+            covered = jax.ShapeDtypeStruct(leaf.shape[:1] if rule.rowwise else leaf.shape, bool)
+            Leaf(leaf.path, covered, None).check_shapes(*old)
+            update, new = self._compute(rule, leaf, old, {name: x[leaf.path] for name, x in settings.items()})
+            new = [
+                store(x, like, seed, (*leaf.path, str(i)), is_slow=i == len(stored) - 1)
+                for i, (x, like) in enumerate(zip(new, stored, strict=True))
+            ]
+            # Encoding is not exact, so a skipped step keeps what was stored.
+            return update, [
+                x if isinstance(x, Array) else self._unless_skipped(x, y) for x, y in zip(new, stored, strict=True)
+            ]
+
+        results = self.grads.map(apply_to, *moments)
+        return self.grads.tree({path: update for path, (update, _) in results.items()}), [
+            self.grads.replace(moment, {path: new[i] for path, (_, new) in results.items()})
+            for i, moment in enumerate(moments)
+        ]
+
+    def _compute(
+        self, rule: Formula, leaf: Leaf, old: Sequence[Array], settings: Mapping[str, Scalar]
+    ) -> tuple[Array, list[Array]]:
+        given = [dtype_of(x) for x in (leaf.grad, leaf.param) if x is not None and is_inexact(x)] or [old[-1].dtype]
+        dtype = wide(*given, old[-1].dtype)
+        grad, before = self._scale(jnp.asarray(leaf.grad).astype(dtype)), [x.astype(dtype) for x in old]
+        param = None if leaf.param is None else jnp.asarray(leaf.param).astype(dtype)
+        # The direction reads the moments that will be stored, after a skipped step has been undone. Nothing then reads
+        # the old ones later, so XLA can overwrite them in place.
+        after = self._unless_skipped(list(rule.advance(grad, *before)), before)
+        settings = {name: scalar_as(value, dtype) for name, value in settings.items()}
+        update = self._unless_skipped(rule.direction(grad, param, *after, **settings), 0)
+        # Moments that are sharded more finely than their parameter must not pass that on to it.
+        return with_spec(update.astype(promote(*given)), typed_spec(grad if param is None else param)), after
+
+    def _scale(self, grad: Array) -> Array:
+        if known(self._factor) != 1:
+            grad = grad * self._unless_skipped(scalar_as(self._factor, grad.dtype), 0)
+        if self._clip is None:
+            return grad
+        bound = scalar_as(self._clip, grad.real.dtype)
+        real = jnp.clip(grad.real, -bound, bound)
+        return lax.complex(real, jnp.clip(grad.imag, -bound, bound)) if jnp.iscomplexobj(grad) else real
+
+
+Moment: TypeAlias = Array | Quantized
+
+
+def moment_dtype(param: Array, requested: DTypeLike | None = None) -> DTypeLike:
+    """Return float32 or wider for a trained leaf. An integer leaf gets the unused moments that Optax gives it."""
+    return storage_dtype(requested, param) if is_inexact(param) or requested is not None else dtype_of(param)
+
+
+def _quantized(stored: Moment) -> Quantized | None:
+    """Recognise 8-bit state by its leaves: `nnx.Optimizer` hands it over as a mapping."""
+    leaves = jax.tree.leaves(stored)
+    return Quantized(*leaves) if len(leaves) == len(Quantized._fields) else None
+
+
+def load(stored: Moment) -> Array:
+    return dequantize(codes) if (codes := _quantized(stored)) else jnp.asarray(stored)
+
+
+def store(x: Array, like: PyTree, seed: ArrayLike, path: Path, *, is_slow: bool) -> Moment:
+    """Return `x` in the form of `like`.
+
+    An average that `is_slow` changes by less than the spacing of a narrow dtype, so it is rounded stochastically.
+    """
+    if codes := _quantized(like):
+        return jax.tree.structure(like).unflatten(quantize(x, codes, noise_for(x, seed, path)))
+    if is_slow and is_narrow(like):
+        x = add_stochastically(x.astype(jnp.float32), 0.0, like.dtype, noise_for(x, seed, path))
+    return match_type(x, like)

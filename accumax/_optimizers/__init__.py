@@ -1,1 +1,0 @@
-"""Optimizers, and the wrappers that change what an optimizer sees."""

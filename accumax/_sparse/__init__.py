@@ -1,0 +1,1 @@
+"""Sparse rows: `RowSparse`, lookups, the buffers of a window, `sparse_rows` and `partition_tables`."""

@@ -1,0 +1,221 @@
+"""`apply_gradients` and `make_step`: gradient, window and optimizer joined into one step."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from accumax._grad.aux_metrics import reduction_at
+from accumax._grad.call import GradCall
+from accumax._grad.destination import BatchMean, WindowSum
+from accumax._grad.grad_fn import BatchGrad, GradientFunction, gradient
+from accumax._grad.info import GradFn, GradInfo
+from accumax._sparse.gradients import Gradients, refuse_overwritten
+from accumax._util.averages import Reduction
+from accumax._util.checks import check_function, checked_transform
+from accumax._util.mesh_axes import Axes
+from accumax._util.protocol import states_with
+from accumax._util.sharding import as_model, trainable
+from accumax._util.trees import Argument, Path, PyTree, flatten_named
+from accumax._window.inner import Applying, Extras, windowed
+from accumax._window.state import kept_metrics, rounding_seed
+from accumax._window.window import Accumulation
+
+OVERWRITE_REMEDY = "Use accumax.flax.TrainState, which stores such values as they are."
+
+
+def apply_gradients(
+    tx: optax.GradientTransformation, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Argument
+) -> tuple[PyTree, optax.OptState]:
+    """Return the parameters and the state after one call of an optimizer.
+
+    It computes::
+
+        updates, opt_state = tx.update(grads, opt_state, params, **extra)
+        params = optax.apply_updates(params, updates)
+
+    Where `tx` is an `accumulate` or an `accumax.MultiSteps`, no update is ever stored, and a call that closes no
+    window touches neither the parameters nor the inner optimizer.
+
+    Args:
+        tx: Any transformation.
+        grads: The gradients. A leaf whose gradient is None does not move.
+        opt_state: The state of `tx`.
+        params: The parameters. Leaves that are not arrays come back as they are.
+        **extra: Keyword arguments for `tx.update`, such as `weight` and `flush`.
+
+    Returns:
+        The new parameters and the new state, with the dtypes that they came with. Donate both under `jax.jit`, from
+        a function that takes and returns them in the same order: JAX pairs buffers by position, and otherwise copies.
+
+    Examples:
+        >>> tx = accumax.accumulate(optax.sgd(1.0), every_k=4)
+        >>> params, opt_state = apply_gradients(tx, 2.0, tx.init(0.0), 0.0, weight=32, flush=True)
+        >>> float(params)
+        -2.0
+    """
+    checked_transform("tx", tx)
+    refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
+    return apply_to_model(tx, grads, opt_state, params, Extras(extra))
+
+
+def apply_to_model(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    opt_state: optax.OptState,
+    model: PyTree,
+    extras: Extras,
+) -> tuple[PyTree, optax.OptState]:
+    params, opt_state = Applying(trainable(model), opt_state).run(tx, grads, extras)
+    return as_model(params, model), opt_state
+
+
+class Step(Protocol):
+    def __call__(
+        self,
+        params: PyTree,
+        opt_state: optax.OptState,
+        batch: PyTree,
+        /,
+        *args: Argument,
+        flush: ArrayLike = False,
+        extra_args: Mapping[str, Argument] | None = None,
+        **grad_fn_keywords: Argument,
+    ) -> tuple[PyTree, optax.OptState, GradInfo]: ...
+
+
+def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bool = True) -> Step:
+    """Return a training step that makes nothing the size of the model twice.
+
+    It computes::
+
+        grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
+        updates, opt_state = tx.update(
+            grads, opt_state, params, weight=info.weight, value=info.loss, flush=flush, **extra_args
+        )
+        params = optax.apply_updates(params, updates)
+
+    A transformation that refuses `weight`, `value` or `flush` does not get it, and a window with `metrics=` gets
+    those of `info.aux`. Where `grad_fn` is what `batch_grad` returned and `tx` is what `accumulate` returned, the
+    backward pass adds straight into the sum of the window.
+
+    Args:
+        grad_fn: Any function `(params, batch, ...) -> (grads, GradInfo)`.
+        tx: Any transformation.
+        in_place: False leaves the backward pass as JAX made it, and adds its result afterwards. That gives the same
+            numbers up to rounding, and may store one more gradient.
+
+    Returns:
+        A pure function `(params, opt_state, batch, *args, flush=False, extra_args=None, **grad_fn_keywords)` that
+        returns `(params, opt_state, info)`. Jit it, and donate the first two arguments.
+
+    Examples:
+        >>> grad_fn = accumax.batch_grad(lambda w, x: w * x, microbatch_size=2)
+        >>> tx = accumax.accumulate(optax.sgd(1.0), every_k=2)
+        >>> step = jax.jit(make_step(grad_fn, tx), donate_argnums=(0, 1))
+        >>> params, opt_state = jnp.zeros(()), tx.init(jnp.zeros(()))
+        >>> for batch in jnp.arange(8.0).reshape(2, 4):
+        ...     params, opt_state, info = step(params, opt_state, batch)
+        >>> float(params)
+        -3.5
+    """
+    check_function("grad_fn", grad_fn, "accumax.batch_grad(loss_fn)")
+    checked_transform("tx", tx)
+    if isinstance(grad_fn, GradientFunction) and not isinstance(grad_fn, BatchGrad):
+        raise TypeError("grad_fn is from module_grad, and takes an NNX module. Use accumax.flax.module_step(grad_fn).")
+
+    def step(
+        params: PyTree,
+        opt_state: PyTree,
+        batch: PyTree,
+        /,
+        *args: Argument,
+        flush: ArrayLike = False,
+        extra_args: Mapping[str, Argument] | None = None,
+        **grad_fn_keywords: Argument,
+    ) -> tuple[PyTree, optax.OptState, GradInfo]:
+        refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
+        update = Update(tx, opt_state, flush, dict(extra_args or {}))
+        if isinstance(grad_fn, BatchGrad):
+            return take_step(GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords), update, in_place)
+        grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
+        if not isinstance(info, GradInfo):
+            raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
+        return *apply_to_model(tx, grads, opt_state, params, update.extras(info, None)), info
+
+    return step
+
+
+class Update(NamedTuple):
+    """The optimizer's half of a step."""
+
+    tx: optax.GradientTransformation
+    state: PyTree
+    flush: ArrayLike
+    extra: dict[str, Argument]  # The user's `extra_args`.
+
+    def extras(self, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None) -> Extras:
+        offered = {"weight": info.weight, "value": info.loss, "flush": self.flush}
+        # Optax's line searches refuse any argument that their `value_fn` does not take.
+        if "value_fn" in self.extra and not states_with(self.state, "tally"):
+            offered = {"value": info.loss}
+        offered |= _metrics(self.state, info, aux_reduction)
+        return Extras(offered | self.extra, set(offered) - set(self.extra))
+
+
+def take_step(
+    call: GradCall,
+    update: Update,
+    in_place: bool = True,
+    operands: Callable[[PyTree, GradInfo], tuple[PyTree, PyTree]] | None = None,
+) -> tuple[PyTree, optax.OptState, GradInfo]:
+    """Return the parameters, the state and the info after one step.
+
+    `operands(grads, info)` returns the gradients and the model that the optimizer gets, if they are not the call's.
+    """
+    window = window if isinstance(window := windowed(update.tx), Accumulation) else None
+    destination = BatchMean(window.storage.dtype if window else call.options.accumulator_dtype, in_place)
+    if window and _shares_devices(window, call.options.axes):
+        sums = window.open_sums(update.state, update.extra)
+        seed = jnp.full(update.state.tally.weight_sum.shape, rounding_seed(update.state))  # One for each device.
+        destination = WindowSum.of(call, sums, seed, destination)
+
+    grads, info = gradient(call, destination)
+    grads, model = operands(grads, info) if operands else (grads, call.model)
+    extras = update.extras(info, call.options.aux_reduction)
+    if not (window and isinstance(destination, WindowSum)):
+        return *apply_to_model(update.tx, grads, update.state, model, extras), info
+
+    params, is_shared = trainable(model), bool(call.options.axes)
+    added = window.add(
+        Gradients(grads, params), update.state, extras.given, added=destination.sums, shared_weight=is_shared
+    )
+    with jax.named_scope("accumax.window_sum"):
+        params, state = window.close(added, Applying(params, update.state))[1]
+    return as_model(params, model), state, info
+
+
+def _shares_devices(window: Accumulation, axes: Axes) -> bool:
+    """Return whether the window keeps a sum wherever the gradient is computed: on each device, or once."""
+    own = window.storage.replicas.axes
+    if own and set(own) <= set(axes) and own != axes:
+        raise ValueError(f"accumulate has axis_name={own} and batch_grad {axes}. Give both the same.")
+    return own == axes
+
+
+def _metrics(
+    opt_state: optax.OptState, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None
+) -> dict[str, dict[str, jax.Array]]:
+    """Return the `metrics=` for a window that keeps some."""
+    kept = kept_metrics(opt_state)
+    found = {"/".join(path): (path, x) for path, x in flatten_named(info.aux)[0].items()}
+    for name in kept.keys() & found.keys():
+        if aux_reduction is not None and (own := reduction_at(aux_reduction, found[name][0]) or "mean") != kept[name]:
+            raise ValueError(
+                f"accumulate has metrics={{{name!r}: {kept[name]!r}}}, but batch_grad takes the {own} of it over "
+                f"microbatches. Give batch_grad aux_reduction={{{name!r}: {kept[name]!r}}}, or change metrics."
+            )
+    return {"metrics": {name: x for name, (_, x) in found.items() if name in kept}} if kept else {}

@@ -1,0 +1,250 @@
+"""`check_exact`: proof that a gradient function gives what the whole batch gives."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from accumax._grad.call import GradCall
+from accumax._grad.chunked import as_plain_call
+from accumax._grad.destination import BatchMean
+from accumax._grad.devices import pass_keys
+from accumax._grad.examples import Examples, spread_weights
+from accumax._grad.grad_fn import GradientFunction, gradient
+from accumax._grad.info import GradFn, GradInfo
+from accumax._grad.loss import Inputs, Loss
+from accumax._grad.ragged import as_one_example
+from accumax._jaxpr.interpreter import trace
+from accumax._mining.selectors import Selection
+from accumax._sparse.row_sparse import RowSparse, is_sparse
+from accumax._tools.tolerances import Roundings
+from accumax._util.averages import average, weighted
+from accumax._util.dtypes import is_inexact, widen
+from accumax._util.mesh_axes import Axes, device_count
+from accumax._util.sharding import trainable
+from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
+
+
+def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument, **grad_fn_keywords: Argument) -> None:
+    """Raise unless `grad_fn` gives the gradient, the loss and the metrics of the whole batch.
+
+    The batch runs once as `grad_fn` is configured, through the backward pass that `make_step` uses. If it is no larger
+    than `microbatch_size`, it is cut in two. It then runs through plain `jax.grad` of the loss: in one call, with
+    `chunked` as a plain call too, and with weights and the selection only as masks on the losses.
+
+    Each parameter is compared by itself, since Adam rescales each. It may differ by 1e-4 of its norm, by a few
+    roundings of the narrowest dtype that its own cotangent passes through, or, where terms cancel, by the rounding of
+    those terms. With `weights=` or `select=`, the metrics are compared in a second run without them. With `axis_name`
+    and no mesh, as for a step under `pmap`, the batch is that of a single device.
+
+    Args:
+        grad_fn: What `batch_grad` or `accumax.flax.module_grad` returned.
+        params: The parameters, or the module. They do not change.
+        batch: A batch that is small enough to differentiate whole. Give its examples unequal padding.
+        *args: Further arguments for `grad_fn`.
+        **grad_fn_keywords: Keywords for `grad_fn`. Turn dropout off: a microbatch has masks of its own.
+
+    Raises:
+        ValueError: With the parameter that differs most, the size of the difference, and its likely causes.
+
+    Examples:
+        >>> check_exact(accumax.batch_grad(lambda w, x: w * x, microbatch_size=2), 1.0, jnp.arange(4.0))
+        >>> coupled = accumax.batch_grad(lambda w, x: w * x * x.sum(), microbatch_size=2)
+        >>> check_exact(coupled, 1.0, jnp.arange(4.0))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: grad_fn differs from the whole batch: the gradient by 27.8% of its norm, ...
+    """
+    if not isinstance(grad_fn, GradientFunction):
+        raise TypeError(
+            f"grad_fn={grad_fn!r} cannot be run on a whole batch. Pass what batch_grad or module_grad returned, with "
+            "no jax.jit or other wrapper around it."
+        )
+    grad_fn.with_call(_check, params, batch, args, grad_fn_keywords)
+
+
+def _check(call: GradCall) -> None:
+    call = as_one_example(call) if call.is_ragged else _with_several_microbatches(call)
+    grads, info = _as_configured(call)
+    whole = WholeBatch(call, info.selection)
+    if not all(np.isfinite(x).all() for x in (*whole.results.grads, whole.results.loss)):
+        raise ValueError(
+            "The whole batch has a NaN or infinite loss or gradient, so there is nothing to compare with. Use "
+            "parameters and padding whose losses are finite, and weights of 0 or more."
+        )
+    leaves = flatten_named(grads, RowSparse)[0]
+    dense = [x.to_dense() if is_sparse(x := leaves[path]) else x for path in whole.paths]
+    names = [f"the gradient of {describe(path)}" if path else "the gradient" for path in whole.paths]
+    # A half-precision sum is rounded once for each microbatch, and the errors add up as a random walk's steps do.
+    dtype, terms = call.options.accumulator_dtype or float, call.size / (call.options.microbatch_size or call.size)
+    least = float(jnp.finfo(dtype).eps) * (2 + terms**0.5)
+    whole.tolerances = whole.tolerances._replace(grads=[max(x, least) for x in whole.tolerances.grads])
+    wrong = sorted(_differences(names, dense, whole, lambda x: x.grads), key=lambda x: -x.share / x.tolerance)
+    wrong = [*wrong[:1], *_differences(["the loss"], [info.loss], whole, lambda x: [x.loss])]
+    if wrong:
+        _refuse(wrong, _causes(call))
+
+    # A metric of the chosen or weighted examples is not one of the whole batch, which the loss computes it over.
+    if call.options.has_aux and (call.options.select is not None or call.weights is not None):
+        options = dataclasses.replace(call.options, select=None, scoring_size=None)
+        call = dataclasses.replace(call, options=options, weights=None, scores=None)
+        info, whole = _as_configured(call)[1], WholeBatch(call, None)
+    names = [describe(path, "aux") for path, x in flatten_named(info.aux)[0].items() if not is_absent(x)]
+    if wrong := list(_differences(names, jax.tree.leaves(info.aux), whole, lambda x: jax.tree.leaves(x.aux))):
+        cause = 'A metric is not a mean of what the loss is a mean of. For a count, say aux_reduction={name: "sum"}.'
+        _refuse(wrong, iter([cause]))
+
+
+def _with_several_microbatches(call: GradCall) -> GradCall:
+    options, mesh = call.options, jax.sharding.get_abstract_mesh()
+    if call.size < 2:
+        raise ValueError(f"batch has {call.size} examples, which would prove nothing. Pass two or more.")
+    own = call.size // device_count(mesh, set(options.axes) & set(mesh.axis_names))
+    if options.microbatch_size is None or options.microbatch_size < own:
+        return call
+    return dataclasses.replace(call, options=dataclasses.replace(options, microbatch_size=-(-own // 2)))
+
+
+def _as_configured(call: GradCall) -> tuple[PyTree, GradInfo]:
+    axes = () if call.shares_out_batch else call.options.axes
+    traced = trace(
+        on_one_device(lambda: gradient(call, BatchMean(call.options.accumulator_dtype, always_sums=True)), axes)
+    )
+    return jax.jit(lambda fn: fn())(traced.closure_converted())
+
+
+class Compared(NamedTuple):
+    """What the two runs must agree on."""
+
+    grads: list[PyTree]  # One for each of `Loss.trained`.
+    loss: PyTree
+    aux: PyTree
+
+
+class WholeBatch:
+    """The results of a call, with its weights and its selection only as masks on the losses."""
+
+    def __init__(self, call: GradCall, selection: Selection | None) -> None:
+        loss = Loss(call, *flatten_named(jax.tree.map(jnp.asarray, trainable(call.model))), tables={})
+        examples = Examples.of(call.batch, call.weights, coupled=True)
+        if selection is not None:  # It is not made anew, since rounding might change it between two close losses.
+            examples = examples.choose(selection.indices, selection.valid)
+        self.paths: list[Path] = list(loss.trained)
+
+        def mean_loss(trained: list[Array]) -> tuple[Array, PyTree]:
+            # A batch that is not cut gets this key too, so that its dropout is no difference.
+            key = examples.microbatches(None).first.own(pass_keys(call.key, ())[1])
+            losses, aux, _ = loss(dict(zip(self.paths, trained, strict=True)), Inputs(examples.batch, key, call.state))
+            weights = spread_weights(examples.weights, losses)
+            return average(weighted(losses, weights).sum(), weights.sum()), aux
+
+        def results(cotangent: Array) -> Compared:
+            value, pullback, aux = jax.vjp(mean_loss, list(loss.trained.values()), has_aux=True)
+            return Compared([widen(x) for x in pullback(cotangent.astype(value.dtype))[0]], value, aux)
+
+        with as_plain_call(True):
+            self._traced = trace(on_one_device(results, call.options.axes), 1.0)
+        self._args = [*self._traced.program.constants.values(), jnp.ones(())]
+        self._roundings = Roundings(self._traced.program.opened())
+        self.results: Compared = jax.jit(lambda fn: fn(1.0))(self._traced.closure_converted())
+        self.tolerances: Compared = self._traced.as_results(self._roundings.relative())
+
+    @functools.cached_property
+    def jittered(self) -> list[Compared]:
+        """The results of a few runs with other roundings."""
+        run = jax.jit(self._roundings.jittered)
+        return [self._traced.as_results(run(self._args, seed)) for seed in range(3)]
+
+
+class _Difference(NamedTuple):
+    name: str
+    share: float  # Of the norm of the whole batch's value.
+    tolerance: float
+
+
+def _differences(
+    names: list[str], found: list[PyTree], whole: WholeBatch, part: Callable[[Compared], list[PyTree]]
+) -> Iterator[_Difference]:
+    """Yield what rounding does not explain. `part` picks the values that `found` stands for."""
+    for i, (name, x, true) in enumerate(zip(names, found, part(whole.results), strict=True)):
+        error, norm, tolerance = (
+            _distance(x, true),
+            _distance(np.zeros(np.shape(true)), true),
+            part(whole.tolerances)[i],
+        )
+        if error <= tolerance * norm:
+            continue
+        floor = 2 * max(_distance(part(run)[i], true) for run in whole.jittered) if is_inexact(true) else 0
+        if not error <= floor:
+            scale = norm or error
+            yield _Difference(name, error / scale, max(tolerance, floor / scale))
+
+
+def _distance(x: PyTree, true: PyTree) -> float:
+    x, true = np.asarray(x).astype(complex), np.asarray(true).astype(complex)
+    # The metrics of padding may be infinite or NaN. Such an entry says nothing of the size of the others.
+    return float(np.linalg.norm((x - np.where(np.isfinite(true), true, 0))[np.isfinite(true)]))
+
+
+def _refuse(wrong: list[_Difference], causes: Iterator[str]) -> None:
+    listed = ", ".join(f"{x.name} by {_percent(x.share)} of its norm" for x in wrong)
+    raise ValueError(
+        f"grad_fn differs from the whole batch: {listed}, where rounding explains {_percent(wrong[0].tolerance)}. "
+        "Likely causes:" + "".join(f"\n- {cause}" for cause in causes)
+    )
+
+
+def _percent(share: float) -> str:
+    return np.format_float_positional(100 * share, precision=3, fractional=False, trim="-") + "%"
+
+
+def _causes(call: GradCall) -> Iterator[str]:
+    if call.options.mean_over is not None:
+        yield (
+            "The loss is a mean over tokens, and mean_over counts something else, which makes a mean of means. Count "
+            'what the loss divides by, as in mean_over=lambda batch: batch["mask"].sum().'
+        )
+        yield (
+            "The loss has several terms that divide by different counts, so that no one mean_over is right. See the "
+            'recipe "Terms with different denominators".'
+        )
+    if call.options.coupled:
+        yield (
+            "A function inside chunked takes statistics of its examples, as BatchNorm does, and sees only a chunk of "
+            "them. Use running averages or another normalisation, or take the statistics outside chunked."
+        )
+    else:
+        yield (
+            "The examples are coupled: they see each other, through in-batch negatives or a balance term, and a "
+            "microbatch, a selection or weights= changes what they see. Pass coupled=True, and put accumax.chunked "
+            "around the encoder."
+        )
+        yield (
+            "The loss normalises something over the batch, such as advantages. See the recipe "
+            '"A normalisation over the batch", or for the model\'s own statistics "BatchNorm and dropout in Linen".'
+        )
+        yield (
+            "The leading axis of the batch is not its examples, or the loss reads data that it was not given. See the "
+            'recipes "Time-major data", "Graphs and other ragged batches" and "A loss that closes over its batch".'
+        )
+    yield (
+        f"Dropout{' (key= was given)' if call.key is not None else ''} draws other masks for a microbatch. That does "
+        "no harm, but hides other causes: turn it off for this check. For noise that cannot be turned off, see the "
+        'recipe "Noise that is part of the loss".'
+    )
+
+
+def on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:
+    """Bind each axis with a size of 1, so that collectives along it do nothing."""
+    if not axes:
+        return fn
+
+    def mapped(*args: PyTree) -> PyTree:
+        inner = functools.partial(on_one_device(fn, axes[1:]), *args)
+        return jax.tree.map(lambda x: x[0], jax.vmap(inner, axis_name=axes[0], axis_size=1)())
+
+    return mapped

@@ -1,0 +1,160 @@
+"""Where an array lives on a mesh, and putting new arrays there."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike, DTypeLike
+
+from accumax._util.checks import is_traced
+from accumax._util.dtypes import Shaped
+from accumax._util.mesh_axes import Spec, as_axes, keep_axes, vary, varying_axes
+from accumax._util.trees import PyTree, arrays_of, with_static
+
+AnyMesh: TypeAlias = Mesh | AbstractMesh
+State = TypeVar("State")
+
+
+def mesh_of(x: Shaped) -> AbstractMesh:
+    return jax.typeof(x).sharding.mesh
+
+
+def typed_spec(x: Shaped) -> tuple[Hashable, ...]:
+    """Return the explicit mesh axes of each dimension."""
+    aval = jax.typeof(x)
+    return _entries(aval.sharding.spec, aval.ndim)
+
+
+def _entries(spec: P, ndim: int) -> tuple[Hashable, ...]:
+    return (*spec.update(reduced=frozenset(), unreduced=frozenset()), *[None] * ndim)[:ndim]
+
+
+def with_spec(x: Array, spec: Spec, like: Shaped | None = None) -> Array:
+    """Reshard along the explicit axes of the mesh of `like` (by default of `x`), unless `x` is sharded so already."""
+    if list(map(as_axes, typed_spec(x))) == list(map(as_axes, spec)):
+        return x
+    mesh = mesh_of(x if like is None else like)
+    return jax.reshard(x, P(*spec) if mesh.empty else NamedSharding(mesh, P(*spec)))
+
+
+def constrain_leading(x: Array, spec: Spec) -> Array:
+    """Fix the automatic axes of the leading dimensions of `x`, which XLA would choose anew for a step's results."""
+    mesh = mesh_of(x)
+    if not (mesh.auto_axes and is_traced(x)):
+        return x
+    entries = (*keep_axes(spec, mesh.auto_axes), *[P.UNCONSTRAINED] * (x.ndim - len(spec)))
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*entries)))
+
+
+def trainable(model: PyTree) -> PyTree:
+    """Return the arrays of a model, less any `reduced` in their sharding, with which a gradient stays unreduced."""
+
+    def plain(x: PyTree) -> PyTree:
+        sharding = jax.typeof(x).sharding
+        return jax.reshard(x, sharding.update(spec=P(*typed_spec(x)))) if sharding.spec.reduced else x
+
+    return jax.tree.map(plain, arrays_of(model))
+
+
+def as_model(params: PyTree, model: PyTree) -> PyTree:
+    """Undo `trainable`."""
+
+    def restore(new: PyTree, old: PyTree) -> PyTree:
+        sharding = jax.typeof(old).sharding
+        return jax.reshard(new, sharding) if sharding.spec.reduced else new
+
+    return with_static(jax.tree.map(restore, params, arrays_of(model)), model)
+
+
+def on_current_mesh(x: Array) -> Array:
+    """Move `x` into or out of a region where JAX treats explicit axes as automatic, as it does around a gather."""
+    own, current = mesh_of(x), jax.sharding.get_abstract_mesh()
+    if own.empty or current.empty or own.explicit_axes == current.explicit_axes:
+        return x
+    return jax.reshard(x, NamedSharding(current, P()))
+
+
+def explicit_sharding(x: Shaped, spec: Spec) -> NamedSharding | None:
+    """Return the `out_sharding` that indexing `x` asks for under explicit axes."""
+    mesh = mesh_of(x)
+    return NamedSharding(mesh, P(*spec)) if mesh.explicit_axes else None
+
+
+def placement(x: Shaped) -> tuple[AnyMesh, tuple[Hashable, ...]]:
+    """Return the mesh of `x` (possibly empty) and the axes of each dimension; of a tracer, the explicit ones."""
+    sharding = None if is_traced(x) else getattr(x, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        return sharding.mesh, _entries(sharding.spec, jax.typeof(x).ndim)
+    return mesh_of(x), typed_spec(x)
+
+
+def full_on(mesh: AnyMesh, spec: Spec, shape: Sequence[int], value: ArrayLike, dtype: DTypeLike) -> Array:
+    """Return a constant array with the given sharding, under any kind of axis."""
+    if isinstance(mesh, Mesh):
+        # The spec is spelt as a jitted step will return it, or the second step would be compiled anew.
+        while spec and not spec[-1] and not mesh.explicit_axes:
+            spec = spec[:-1]
+        return jnp.full(shape, value, dtype, device=NamedSharding(mesh, P(*spec)))
+    x = jnp.full(shape, value, dtype)
+    if any(explicit := keep_axes(spec, mesh.explicit_axes)):
+        x = jax.reshard(x, NamedSharding(mesh, P(*explicit)))
+    if any(automatic := keep_axes(spec, mesh.auto_axes)):
+        x = lax.with_sharding_constraint(x, NamedSharding(mesh, P(*automatic)))
+    return x
+
+
+def on_mesh_of(params: PyTree, state: State) -> State:
+    """Replicate the unplaced leaves of a new state over the parameters' mesh. Else the second step would recompile."""
+    meshes = (placement(x)[0] for x in jax.tree.leaves(params))
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    if mesh is None:
+        return state
+
+    def place(x: PyTree) -> PyTree:
+        unplaced = isinstance(x, jax.Array) and not is_traced(x) and not x.committed
+        return jax.device_put(x, NamedSharding(mesh, P())) if unplaced else x
+
+    return jax.tree.map(place, state)
+
+
+def initializer(init: Callable[[PyTree], State]) -> Callable[..., State]:
+    """Decorate the `init` of a transformation: it sees only the model's arrays, and its state joins their mesh."""
+
+    @functools.wraps(init)
+    def wrapped(params: PyTree) -> State:
+        params = trainable(params)
+        return on_mesh_of(params, init(params))
+
+    return wrapped
+
+
+def same_type(x: PyTree, y: PyTree) -> bool:
+    return (x.shape, x.dtype, typed_spec(x), varying_axes(x)) == (y.shape, y.dtype, typed_spec(y), varying_axes(y))
+
+
+def match_type(x: PyTree, like: Shaped) -> Array:
+    """Give an array the dtype, explicit sharding and varying axes of `like`, which carries and state must keep."""
+    aval = jax.typeof(like)
+    if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+        x = jnp.asarray(x).astype(aval.dtype)
+    return vary(with_spec(x, typed_spec(like), like), varying_axes(like))
+
+
+def match_types(new: PyTree, old: PyTree) -> PyTree:
+    """Apply `match_type` to each leaf of `new` for which `old` has an array of the same path and shape."""
+    olds = dict(jax.tree.leaves_with_path(old))
+
+    def match(path: jax.tree_util.KeyPath, x: PyTree) -> PyTree:
+        return match_type(x, olds[path]) if path in olds and jnp.shape(x) == jnp.shape(olds[path]) else x
+
+    return jax.tree.map_with_path(match, new)
+
+
+def zeros_of(aval: jax.ShapeDtypeStruct) -> Array:
+    """Return zeros of a type that `trace` gave."""
+    return match_type(jnp.zeros(aval.shape, aval.dtype), aval)

@@ -1,0 +1,87 @@
+"""Every hint to the compiler. None changes a number; each keeps XLA from a choice that costs memory or time.
+
+`tests/test_hints.py` has a test of the same name for each, which fails without it. Some fail only when compiled
+for an H100, by `make test-h100`.
+"""
+
+import contextlib
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import ArrayLike
+
+from accumax._util.dtypes import widen
+from accumax._util.leading_axis import where_rows
+
+Tree = TypeVar("Tree")
+
+
+def behind_barrier(tree: Tree) -> Tree:
+    """Return arrays that XLA computes once and stores, where it might repeat their computation in every reader."""
+    return lax.optimization_barrier(tree)
+
+
+def tied_to(params: Tree, sums: object) -> Tree:
+    """Return the parameters, so that they seem to change whenever the sums of their gradients do.
+
+    XLA moves whatever is the same on every trip out of a loop. For the loop over microbatches that is the cast of every
+    weight to bfloat16, and under FSDP its all-gather, so that a second copy of the whole model would stay in memory.
+    """
+    return lax.optimization_barrier((params, sums))[0]
+
+
+def zero_if(flag: ArrayLike, x: Array) -> Array:
+    """Return `jnp.where(flag, 0, x)`, with a zero that is computed from the flag.
+
+    XLA merges equal constants. The zeros that the backward pass of a scan starts from must be stored, and once ours are
+    merged with those, they stay in memory beside them, at four bytes a parameter. A computed zero is merged with
+    nothing, and stays inside the kernel that uses it.
+    """
+    return jnp.where(flag, jnp.logical_not(flag).astype(x.dtype), x)
+
+
+def own_zeros(zeros: Array, scalar: Array) -> Array:
+    """Return zeros that XLA does not know to be zeros, computed from a scalar. If that is NaN, so are they.
+
+    A sum starts as zeros and is then overwritten. If XLA merged those with the zeros of a later step, such as the
+    optimizer's, it would keep one array of them until then, and give the sum a copy.
+    """
+    return zeros + (0 * lax.optimization_barrier(scalar)).astype(zeros.dtype)
+
+
+def kept_as_loop(trips: int) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a loop stays one, even if it has a single trip.
+
+    XLA inlines such a loop. Its body is then scheduled among the code around it, and the activations of a lone
+    microbatch are in memory beside those of the others.
+    """
+    return set_xla_metadata(**({"skip-simplify-while-loops_trip-count-one": True} if trips == 1 else {}))
+
+
+def read_before_written(ids: Array, found: Array) -> tuple[Array, Array]:
+    """Return the ids of a lookup and the rows that it found, such that on a CPU the ids depend on the rows.
+
+    The gradient of a loss that is linear in the rows does not depend on them. Nothing then says that the table must be
+    read before it is updated, and XLA's CPU back end copies it to be safe. The update depends on the ids, and so now
+    on the read.
+    """
+
+    def on_a_cpu(ids: Array, found: Array) -> tuple[Array, Array]:
+        found = behind_barrier(found)
+        # The test is a quotient because that back end stores one. It would repeat anything cheaper in every kernel that
+        # reads the ids, and keep all the rows in memory for that.
+        never = 1 / (1 + jnp.abs(widen(found.ravel()[0]))) > 1
+        return jnp.where(never, jnp.zeros_like(ids), ids), found
+
+    return lax.platform_dependent(ids, found, cpu=on_a_cpu, default=lambda *same: same)
+
+
+def sharded_like(x: Array, like: Array, always: Array) -> Array:
+    """Return `x`, with its rows spread over automatic axes as those of `like` are. `always` is true for each row.
+
+    XLA gives every device all the rows that a gather returns, and under automatic axes there is no name to spread them
+    by. It does shard the two sides of a choice alike, and it cannot see that this one is already decided.
+    """
+    return where_rows(always, x, like)

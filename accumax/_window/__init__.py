@@ -1,0 +1,1 @@
+"""Accumulation across calls: `accumulate` and `MultiSteps`."""

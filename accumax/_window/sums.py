@@ -1,0 +1,202 @@
+"""Which accumulator keeps each parameter's part of an open window, and where in the state it lies."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from accumax._sparse.gradients import Gradient, Gradients, Leaf, add_gradient
+from accumax._sparse.row_buffers import Capacity, RowBuffer, RowBufferState, RowSum, RowSumState, table_key
+from accumax._sparse.row_sparse import is_sparse
+from accumax._util.averages import average, weighted
+from accumax._util.checks import is_traced, warn
+from accumax._util.dtypes import is_inexact, is_narrow, storage_dtype
+from accumax._util.mesh_axes import device_count
+from accumax._util.replicas import Replicas
+from accumax._util.sharding import match_type
+from accumax._util.trees import Path, PyTree, describe, describe_all, flatten_named, is_absent
+from accumax._util.xla import zero_if
+from accumax._window.state import AccumulateState
+
+
+class Accumulator(Protocol):
+    """A weighted sum of gradients. It is a pytree, so that it can pass through the gate."""
+
+    def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
+        """Return the sum with scale·grad added. `seed` is for rounding one of half precision."""
+        ...
+
+    def overflows(self) -> Array | bool:
+        """Return whether the last gradient did not fit, so that the window must close now."""
+        ...
+
+    def divided(self, divisor: Array) -> Self:
+        """Return the sum over `divisor`. On a call that closes no window that is 1, and must cost next to nothing."""
+        ...
+
+    def gradient(self) -> Gradient:
+        """Return the sum as a gradient."""
+        ...
+
+    def closed(self, pooled: Gradient | None = None) -> Self:
+        """Return what is left when the window has closed. With `axis_name`, `pooled` is the sum of all devices."""
+        ...
+
+    def stored(self, closes: Array) -> PyTree:
+        """Return what the next state keeps of it."""
+        ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseSum:
+    """A sum of the shape of its parameter."""
+
+    total: Array
+    # Whether `total` is left over from the last window. When a window closes, XLA may write the update into the sum's
+    # buffer, and zeros could go there only after the update has been read. So the first addition of the next clears it.
+    is_stale: Array
+    replicas: Replicas = dataclasses.field(metadata={"static": True})
+    divisor: Array | None = None  # Of a half-precision sum, whose mean would not fit in its buffer.
+
+    def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
+        def add_to(total: Array, grad: PyTree) -> Array:
+            leaf._replace(grad=grad).check_shapes(total)
+            return add_gradient(zero_if(self.is_stale, total), grad, scale, seed, leaf.path)
+
+        return self.holding(self.replicas.each(add_to, self.total, leaf.grad))
+
+    def holding(self, total: Array) -> Self:
+        return dataclasses.replace(self, total=total, is_stale=jnp.asarray(False))
+
+    def overflows(self) -> bool:
+        return False
+
+    def divided(self, divisor: Array) -> Self:
+        if is_narrow(self.total):
+            return dataclasses.replace(self, divisor=divisor)
+        return self.holding(average(self.total, divisor))
+
+    def gradient(self) -> Array:
+        if self.divisor is None:
+            return self.total
+        # On a CPU, XLA would store a float32 quotient for each element. It fuses a product into the optimizer.
+        return weighted(self.total, average(jnp.ones(()), self.divisor))
+
+    def closed(self, pooled: Gradient | None = None) -> Self:
+        if not isinstance(pooled, Array):
+            return self
+        # A closed window's sum is never read. Were it handed on unchanged, XLA would keep it, and would give the
+        # all-reduce a second buffer. With the pooled sum in its place, the all-reduce overwrites it.
+        return dataclasses.replace(self, total=match_type(jnp.broadcast_to(pooled, self.total.shape), self.total))
+
+    def stored(self, closes: Array) -> Array:
+        return jax.tree.map(lambda x: zero_if(self.is_stale, x), self.total)
+
+
+def warn_of_overflow(dtype: DTypeLike | None) -> None:
+    if dtype is not None and (largest := float(jnp.finfo(dtype).max)) < 1e30:
+        warn(
+            f"accumulator_dtype={jnp.dtype(dtype)} overflows once the weighted sum of a window passes {largest:,.0f}. "
+            "Leave accumulator_dtype out, or use bfloat16."
+        )
+
+
+def warn_of_missing_gradients(grads: Gradients, summed: list[Path], every_k: float | None) -> None:
+    """Warn of a leaf that has a sum but no gradient. Should this call close the window, that sum is not applied."""
+    if every_k != 1 and (missing := [leaf.path for leaf in grads if leaf.path in summed and not leaf.is_trained]):
+        warn(
+            f"{describe_all(missing, 'grads')} has no gradient on this call, so what other calls of the window gave "
+            "it is lost if this one closes it. Pass zeros, or freeze it with optax.selective_transform or optax.masked."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Storage:
+    """Makes, opens and stores the fields `grad_sum` and `rows` of a state."""
+
+    replicas: Replicas
+    dtype: DTypeLike | None
+    capacity: Capacity
+
+    def empty(self, params: PyTree) -> tuple[PyTree, PyTree]:
+        if not jax.tree.leaves(params):
+            # `optax.tree_map_params` calls init on a tree with no leaves, and needs a prefix of the real state back.
+            return params, jnp.zeros((), jnp.int32) if self.capacity.has_tables else {}
+        mesh, (leaves, treedef) = self.replicas.mesh_for(params), flatten_named(params)
+        sums, rows = {path: x if is_absent(x) else optax.MaskedNode() for path, x in leaves.items()}, {}
+        tables = self.capacity.of_tables(params, device_count(mesh, self.replicas.axes))
+        for path, param in leaves.items():
+            if path in tables:
+                if table_key(path) in rows:
+                    raise ValueError(f"Two tables are both called {table_key(path)}. Rename one.")
+                is_small = self.capacity.is_per_table and jnp.shape(param)[0] < tables[path]
+                size = jnp.shape(param)[0] if is_small else tables[path]
+                ids = self.replicas.full(mesh, (None,), (size,), -1, jnp.int32)
+                values = self.replicas.zeros_like(mesh, path, param, storage_dtype(self.dtype, param), size)
+                used = jnp.zeros((), jnp.int32)
+                rows[table_key(path)] = RowSumState(ids, values) if is_small else RowBufferState(ids, values, used)
+            elif not is_absent(param) and is_inexact(param):
+                sums[path] = self.replicas.zeros_like(mesh, path, param, storage_dtype(self.dtype, param))
+        return treedef.unflatten(sums.values()), rows
+
+    def open(self, state: AccumulateState, grads: Gradients) -> dict[Path, Accumulator]:
+        """Return the accumulator of each leaf that has one."""
+        found: dict[Path, Accumulator] = {}
+        for leaf, total in zip(grads, grads.align(state.grad_sum, "the state").values(), strict=True):
+            if jax.tree.leaves(total):
+                (total,) = jax.tree.leaves(total) if leaf.is_trained else [total]
+                found[leaf.path] = DenseSum(total, jnp.asarray(state.mini_step) == 0, self.replicas)
+            elif isinstance(state.rows, Mapping) and table_key(leaf.path) in state.rows:
+                rows = state.rows[table_key(leaf.path)]
+                is_sum = isinstance(rows, RowSumState)
+                found[leaf.path] = RowSum(rows, self.replicas) if is_sum else RowBuffer(rows, self.replicas)
+            # Without parameters, only the state shows that a dense leaf is an integer.
+            elif leaf.is_trained and (leaf.param is not None or is_sparse(leaf.grad)):
+                raise ValueError(
+                    f"The state holds no sum for {describe(leaf.path)}. Make it with init(params). If that is a Python "
+                    "number in an Equinox model, which jax.jit turns into an array, use equinox.filter_jit."
+                )
+        return found
+
+    def check_rows_fit(self, state: AccumulateState, grads: Gradients) -> None:
+        """Refuse buffers that were made for other options, or that a window of fixed length would overflow."""
+        buffers = {
+            x.path: state.rows[table_key(x.path)]
+            for x in grads
+            if is_sparse(x.grad) and table_key(x.path) in state.rows
+        }
+        sizes = {path: x.row_ids.shape[-1] for path, x in buffers.items() if isinstance(x, RowBufferState)}
+        if not sizes:
+            return
+        # With `grads_like` the length is fixed, so a buffer of another size either is enough or is refused below.
+        if self.capacity.grads_like is None and not is_traced(self.capacity.max_rows):
+            for path, wanted in self.capacity.of_tables(grads.shapes(), 1).items():
+                if sizes.get(path, wanted) != wanted:
+                    raise ValueError(
+                        f"The state has room for {sizes[path]} ids of {describe(path)}, but max_rows says {wanted}. "
+                        "To resume under another max_rows, use accumax.convert_state(state, tx.init(params))."
+                    )
+        k, ids = self.capacity.every_k or 0, {x.path: x.grad.ids.shape[-1] for x in grads if x.path in sizes}
+        for path in sorted(ids, key=lambda path: -ids[path]):
+            if k * ids[path] > sizes[path]:
+                remedy = "" if self.capacity.grads_like is None else ", or make grads_like from the largest batch"
+                raise ValueError(
+                    f"max_rows={sizes[path]} is too small for {describe(path)}: every_k={k:.0f} calls of {ids[path]} "
+                    f"ids each. Use max_rows={k * ids[path]:.0f} or more{remedy}."
+                )
+
+    def store(
+        self, state: AccumulateState, grads: Gradients, accumulators: Mapping[Path, Accumulator], closes: Array
+    ) -> tuple[PyTree, PyTree]:
+        sums, rows = grads.align(state.grad_sum, "the state"), copy.copy(state.rows)
+        for path, accumulator in accumulators.items():
+            field, key = (sums, path) if jax.tree.leaves(sums[path]) else (rows, table_key(path))
+            field[key] = jax.tree.map(match_type, accumulator.stored(closes), field[key])  # pyright: ignore
+        return grads.tree(sums), rows
