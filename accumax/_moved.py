@@ -12,11 +12,11 @@ from accumax._mining.triplets import Triplets
 from accumax._optim.clipping import ClipState
 from accumax._optim.half_precision import MasterWeightsState, StochasticRoundingState
 from accumax._optim.packed import Packed
-from accumax._optim.packed_layout import Buffer, Layout, Tensor
 from accumax._optim.quantized import Quantized
 from accumax._sparse.row_buffers import RowBufferState, RowSumState
 from accumax._sparse.row_sparse import RowSparse
 from accumax._tools.fit_size import Fit
+from accumax._util.packed_layout import Buffer, Layout, Tensor
 from accumax._util.trees import _Namesake
 from accumax._window.state import AccumulateState, MetricTally, Tally, Window
 

@@ -187,6 +187,8 @@ def module_step(grad_fn: GradFn) -> _ModuleStep:
         )
     from accumax._flax.modules import check_optimizer, step_in_place, with_pure_call
 
+    sizes: set[int] = set()
+
     def step(
         module: "nnx.Module",
         optimizer: "nnx.Optimizer",
@@ -198,7 +200,7 @@ def module_step(grad_fn: GradFn) -> _ModuleStep:
         **grad_fn_keywords: Argument,
     ) -> GradInfo:
         check_optimizer(optimizer, module, grad_fn.wrt)
-        use = functools.partial(step_in_place, optimizer=optimizer, flush=flush, extra=extra_args or {})
+        use = functools.partial(step_in_place, optimizer=optimizer, flush=flush, extra=extra_args or {}, sizes=sizes)
         return with_pure_call(use, grad_fn.options, optimizer.wrt, module, batch, args, grad_fn_keywords)
 
     return step

@@ -88,12 +88,10 @@ def dlrm() -> Table:
         accumax.clip_by_global_norm(1.0), accumax.partition_tables("tables", tables=adagrad, dense=adagrad)
     )
     sized_by_gradient = accumax.accumulate(inner, 4, grads_like=jax.eval_shape(grad_fn, params, batch)[0])
-    one_size = accumax.accumulate(inner, 4, sparse="tables", max_rows=4 * examples * max(lengths))
     dense = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.01)), 4)
     dense_grad, own = jax.grad(lambda *args: dlrm_loss(*args).mean()), jax.tree.map(jnp.array, params)
     contenders = {
         "grads_like": stepping(grad_fn, sized_by_gradient, params, batch, steps=4),
-        "one max_rows": stepping(grad_fn, one_size, params, batch, steps=4),
         "dense optax.MultiSteps": Jitted(
             lambda carry, batch: update_step(dense)(carry, dense_grad(carry[0], batch)),
             (own, dense.init(own)),

@@ -45,8 +45,7 @@ class Case:
 
 
 def buffered_rows(rate, inner):
-    marks = lambda params: jax.tree.map_with_path(lambda path, _: "table" in str(path), params)
-    return accumax.accumulate(accumax.sparse_rows(inner), 2, sparse=marks, max_rows=6)
+    return accumax.accumulate(accumax.sparse_rows(inner), 2, max_rows={"table": 6})
 
 
 CASES = {
@@ -248,7 +247,7 @@ def test_inject_hyperparams_takes_the_public_constructors():
     sgd, table = optax.sgd(1.0), {"table": jnp.zeros(1)}
     assert train(optax.inject_hyperparams(accumax.accumulate)(sgd, 2), [1.0, 3.0])[0] == -2
     assert train(optax.inject_hyperparams(accumax.MultiSteps, "accumulator_dtype")(sgd, 2), [1.0, 3.0])[0] == -2
-    rows = optax.inject_hyperparams(accumax.accumulate)(accumax.sparse_rows(sgd), 2, sparse="table", max_rows=2)
+    rows = optax.inject_hyperparams(accumax.accumulate)(accumax.sparse_rows(sgd), 2, max_rows={"table": 2})
     assert train(rows, [{"table": accumax.RowSparse([0], [x], 1)} for x in (1.0, 3.0)], table)[0]["table"] == -2
     for make in (accumax.adamw, accumax.adagrad):
         assert_close(train(optax.inject_hyperparams(make)(0.1), [1.0, 3.0])[0], train(make(0.1), [1.0, 3.0])[0], 1e-4)

@@ -206,7 +206,12 @@ def check_optimizer(optimizer: object, module: nnx.Module, wrt: nnx.filterlib.Fi
 
 
 def step_in_place(
-    call: GradCall, objects: Objects, optimizer: nnx.Optimizer, flush: ArrayLike, extra: Mapping[str, Argument]
+    call: GradCall,
+    objects: Objects,
+    optimizer: nnx.Optimizer,
+    flush: ArrayLike,
+    extra: Mapping[str, Argument],
+    sizes: set[int],
 ) -> GradInfo:
     module = objects.nodes[0]
 
@@ -215,7 +220,7 @@ def step_in_place(
         objects.update(info.state)
         return nnx.as_pure(grads), nnx.as_pure(nnx.state(module, optimizer.wrt))
 
-    update = Update(optimizer.tx, nnx.as_pure(optimizer.opt_state), flush, nnx.as_pure(dict(extra)))
+    update = Update(optimizer.tx, nnx.as_pure(optimizer.opt_state), flush, nnx.as_pure(dict(extra)), sizes)
     params, opt_state, info = take_step(call, update, operands=operands)
     nnx.update(module, params)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))

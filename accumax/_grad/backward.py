@@ -12,13 +12,14 @@ from accumax._grad.loss import Arrays, Inputs, Result
 from accumax._grad.plan import Plan
 from accumax._jaxpr.interpreter import try_trace
 from accumax._jaxpr.remat import with_checkpoints
-from accumax._jaxpr.sinks import Index, add_outputs
-from accumax._sparse.gradients import Gradient, add_gradient, weighted_rows
+from accumax._jaxpr.sinks import add_outputs
+from accumax._sparse.gradients import weighted_rows
 from accumax._sparse.lookups import WithOffsets
 from accumax._sparse.row_sparse import RowSparse
 from accumax._util.averages import weighted
 from accumax._util.rounding import seed_of
 from accumax._util.sharding import match_type
+from accumax._util.sums import Sum
 from accumax._util.trees import Path, PyTree
 from accumax._util.xla import tied_to
 
@@ -30,9 +31,7 @@ class Differentiated(NamedTuple):
     result: Result
 
 
-def differentiate(
-    plan: Plan, inputs: Inputs, weights: Array | None, weight: Array, sums: Sums, in_place: bool
-) -> Differentiated:
+def differentiate(plan: Plan, inputs: Inputs, weights: Array | None, weight: Array, sums: Sums) -> Differentiated:
     """Add the gradient of a microbatch's weighted losses to the sums. `weight` is the total of its `weights`."""
     dense = tied_to(plan.loss.dense, sums.totals) if plan.microbatches.number > 1 else plan.loss.dense
 
@@ -55,17 +54,17 @@ def differentiate(
     factor = jnp.where(weight > 0, divisor, 0)
     factors = {path: factor / denominator for path, denominator in sums.denominators.items()}
 
-    def add(path: Path, total: Array, term: Gradient, index: Index = ()) -> Array:
-        return add_gradient(total, term, factors[path], seed_of(sums.seed, *index), path)
-
-    if in_place and sums.totals and (traced := try_trace(pullback, cotangent)):
+    running = {
+        path: Sum(total, factors[path], seed_of(sums.seed, i)) for i, (path, total) in enumerate(sums.totals.items())
+    }
+    if running and (traced := try_trace(pullback, cotangent)):
         positions = traced.as_results(range(len(traced.program.outputs)))[0]
-        keys = {positions[path]: path for path in sums.totals}
-        outputs, totals = add_outputs(traced.program, [cotangent], keys, sums.totals, add)
+        outputs = add_outputs(traced.program, [cotangent], {positions[path]: x for path, x in running.items()})
         grads, offset_grads = traced.as_results(outputs)
+        totals = {path: grads[path] for path in running}
     else:
         grads, offset_grads = pullback(cotangent)
-        totals = {path: add(path, total, grads[path]) for path, total in sums.totals.items()}
+        totals = {path: x.plus(grads[path]) for path, x in running.items()}
     totals |= {path: weighted(x, factors[path]) for path, x in grads.items() if path not in totals}
     rows = loss.gradients(lookups, offset_grads)
     rows = {path: weighted_rows(x, factor / plan.denominator) for path, x in rows.items()}

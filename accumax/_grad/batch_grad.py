@@ -10,7 +10,7 @@ from accumax._grad.grad_fn import BatchGrad
 from accumax._grad.info import GradFn
 from accumax._mining.selectors import Selector, check_selector
 from accumax._util.checks import check_function, optional_count
-from accumax._util.dtypes import check_storage_dtype
+from accumax._util.dtypes import check_sum_dtype
 from accumax._util.mesh_axes import AxisName, as_axes
 from accumax._util.per_tensor import Mask
 from accumax._util.trees import PyTree
@@ -84,7 +84,7 @@ def batch_grad(
     """
     check_function("loss_fn", loss_fn, "loss_fn(params, batch, *args)")
     microbatch_size = optional_count("microbatch_size", microbatch_size)
-    check_storage_dtype("accumulator_dtype", accumulator_dtype)
+    check_sum_dtype(accumulator_dtype)
     if not isinstance(remat, bool):
         raise TypeError(f"remat={remat!r} is not a bool. Pass True; for a policy, use jax.checkpoint in the model.")
     if select is not None:

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from accumax._mining.selectors import Selector
 from accumax._util.averages import Reduction
-from accumax._util.checks import warn
 from accumax._util.leading_axis import batch_size, leading_size
 from accumax._util.mesh_axes import Axes, are_unbound
 from accumax._util.per_tensor import Mask
@@ -86,8 +85,9 @@ class GradCall:
         options, size = self.options, 1 if self.is_ragged else self.size
         if self.weights is not None and (shape := jnp.asarray(self.weights).shape)[:1] != (size,):
             raise ValueError(f"weights has shape {shape} for {size} examples. Pass shape ({size}, ...).")
-        if self.scores is not None and options.select is None:
-            raise ValueError("scores= does nothing without a selector. Give batch_grad select=, or leave scores out.")
+        for name, value in (("scores", self.scores), ("select_key", self.select_key)):
+            if value is not None and options.select is None:
+                raise ValueError(f"{name}= does nothing without a selector. Give batch_grad select=, or leave it out.")
         if self.scores is not None and (shape := jnp.asarray(self.scores).shape) != (size,):
             raise ValueError(f"scores has shape {shape} for {size} examples. Pass shape ({size},).")
         if self.state is not None and not options.has_state:
@@ -98,7 +98,7 @@ class GradCall:
                 "weights in the batch and apply them in loss_fn, or return per-example losses without mean_over."
             )
         if find_nodes(self.model, lambda node: is_instance_of(node, "flax", "RngState", "BatchStat")):
-            warn(
+            raise TypeError(
                 "params holds the random streams or batch statistics of an NNX module, which cannot move on here: "
                 "every step would get the same dropout mask. Use accumax.flax.module_grad."
             )

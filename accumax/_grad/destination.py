@@ -36,11 +36,6 @@ class Destination(Protocol):
     keeps_devices_apart: ClassVar[bool]
     """Whether `finish` leaves each device its own share, with that leading axis."""
 
-    @property
-    def in_place(self) -> bool:
-        """Whether the backward pass may be rewritten to add into the sums."""
-        ...
-
     def start(self, plan: Plan) -> Sums:
         """Return what this device's microbatches are added to."""
         ...
@@ -57,7 +52,6 @@ class BatchMean:
 
     keeps_devices_apart: ClassVar[bool] = False
     dtype: DTypeLike | None = dataclasses.field(metadata={"static": True})  # Of the dense sums.
-    in_place: bool = dataclasses.field(default=True, metadata={"static": True})
     # Add even a single microbatch to a sum, as a window would.
     always_sums: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -99,10 +93,6 @@ class WindowSum:
 
         fitting = {path: x for path, x in sums.items() if path not in tables and fits(leaves.get(path), x)}
         return cls(fitting, seed, others)
-
-    @property
-    def in_place(self) -> bool:
-        return self.others.in_place
 
     def start(self, plan: Plan) -> Sums:
         fresh, dense = self.others.start(plan), plan.loss.dense

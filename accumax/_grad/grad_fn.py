@@ -134,7 +134,7 @@ def _choose_plan_sum_pool(loss: Loss, destination: Destination) -> _Found:
     # A coupled loss runs on the same batch both times. With the same key too, XLA runs it once.
     choice = choose(loss, examples, key if examples.coupled else scoring_key, state)
     plan = make_plan(loss, choice.examples, key, state)
-    totals = sum_microbatches(plan, destination.start(plan), destination.in_place, key, state)
+    totals = sum_microbatches(plan, destination.start(plan), key, state)
     summary, per_example = pool(plan, choice, totals)
     return _Found(destination.finish(plan, totals.grads), per_example, summary)
 

@@ -45,7 +45,7 @@ class Totals(NamedTuple):
     state: PyTree
 
 
-def sum_microbatches(plan: Plan, sums: Sums, in_place: bool, key: PyTree, state: PyTree) -> Totals:
+def sum_microbatches(plan: Plan, sums: Sums, key: PyTree, state: PyTree) -> Totals:
     def body(carry: tuple[Arrays, PyTree], microbatch: Microbatch) -> tuple[tuple[Arrays, PyTree], Outputs]:
         totals, state = carry
         batch, weights = plan.cut(microbatch)
@@ -56,7 +56,6 @@ def sum_microbatches(plan: Plan, sums: Sums, in_place: bool, key: PyTree, state:
             weights,
             weight,
             sums._replace(totals=totals, seed=seed_of(sums.seed, microbatch.number)),
-            in_place,
         )
 
         aux, metrics = plan.aux.split(result.aux, microbatch.size)

@@ -7,8 +7,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.interpreter import type_of
-from accumax._sparse.row_sparse import RowSparse
-from accumax._util.leading_axis import where_rows
+from accumax._util.leading_axis import where_rows, whole_rows
+from accumax._util.sums import Rows
 
 _FEW = 16
 
@@ -63,10 +63,10 @@ def _writes_whole_rows(eqn: JaxprEqn) -> bool:
     return window == (1, *table.shape[1:]) and not table.sharding.spec.unreduced
 
 
-def scattered_rows(eqn: JaxprEqn, starts: Array, updates: Array) -> RowSparse:
+def scattered_rows(eqn: JaxprEqn, starts: Array, updates: Array) -> Rows:
     """Return the rows that an equation which scatters whole ones writes to its table."""
     numbers, (num_rows, *row_shape) = eqn.params["dimension_numbers"], type_of(eqn.invars[0]).shape
     ids = row_ids(jnp.asarray(starts), numbers.scatter_dims_to_operand_dims.index(0), eqn.params["mode"], num_rows)
-    return RowSparse(
-        ids, rows_last(jnp.asarray(updates), numbers.update_window_dims).reshape(*ids.shape, *row_shape), num_rows
-    )
+    ids = jnp.where(ids == clip_ids(ids, num_rows), ids.astype(jnp.int32), -1)
+    values = rows_last(jnp.asarray(updates), numbers.update_window_dims).reshape(*ids.shape, *row_shape)
+    return Rows(whole_rows(ids, ids.ndim).ravel(), whole_rows(values, ids.ndim).reshape(ids.size, *row_shape))

@@ -1,8 +1,8 @@
 """Adding the outputs of a program into sums, without ever storing them whole.
 
-The program is the backward pass that `jax.vjp` made, so all differentiation is JAX's own. For most gradients XLA fuses
-`sum + gradient` into the kernel that computes it. Two things defeat that: a scan stacks, or adds up, the gradients of
-its trips before anything else can read them, and the gradient of a lookup is scattered into a table of zeros.
+The program is a backward pass that JAX made. For most gradients XLA fuses `sum + gradient` into the kernel that
+computes it. Two things defeat that: a scan stacks, or adds up, the gradients of its trips before anything else can read
+them, and the gradient of a lookup is scattered into a table of zeros.
 
 So each output gets a *sink*, which says where it is to be added, and the sink is moved up the program by identities of
 addition:
@@ -14,207 +14,211 @@ addition:
     what a scan adds up             add where it starts, then carry the sum and add the term of each trip
     rows scattered into x           add x, and scatter the rows into the sum
 
-Where none applies, the value is added as it is. A form that is not understood therefore costs memory, and never a wrong
-number. Every equation still runs, and JAX drops those whose results nobody reads any longer.
+A sink moves only past a value that has one reader. In `c + f(c)`, the program rounds `c` once for both readers. Were
+`c` added by its terms, `f(c)` would cancel the rounded `c` and not those, and the rounding would be left as the result.
+
+Where no identity applies, the value is added as it is, so a form that is not understood costs only memory. Every
+equation still runs, and JAX drops those whose results nobody reads any longer.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from collections.abc import Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from accumax._jaxpr.calls import Call, Scan, Trip, refs_of
-from accumax._jaxpr.interpreter import Atom, Program, bind, run, type_of
+from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, type_of
 from accumax._jaxpr.scatters import scattered_rows, scatters_rows
-from accumax._sparse.gradients import Gradient
-from accumax._util.trees import PyTree
+from accumax._util.dtypes import is_narrow
+from accumax._util.rounding import seed_of
+from accumax._util.sums import Sum, Term, zeros_for_sum
 
-Key = TypeVar("Key", bound=Hashable)
-Index: TypeAlias = tuple[Array, ...]
+MAX_TRIPS, MIN_BYTES = 256, 2**20
+"""Each trip of a scan rounds the sum that it adds into, and thousands of like terms all round the same way. So a scan
+adds up its trips in a float32 array of its own, unless they are few and that array would be large."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sink:
-    """Where a value is added: to `sums[key][index]`."""
+    """Where a value is added: to the sum of a key, at an index."""
 
-    key: PyTree
-    index: Index = ()
-
-
-Sinks: TypeAlias = Mapping[int, Sequence[Sink]]
-"""For some outputs or inputs of a program, by their position, all the places where each is added."""
+    key: int
+    index: tuple[Array, ...] = ()
+    trip: tuple[Array, ...] = ()  # Of each scan that it is inside.
+    terms: int = 1  # How many those scans add to one element.
 
 
-def add_outputs(
-    program: Program,
-    args: Sequence[Array],
-    keys: Mapping[int, Key],
-    sums: Mapping[Key, Array],
-    add: Callable[[Key, Array, Gradient, Index], Array],
-) -> tuple[list[Array], dict[Key, Array]]:
-    """Run a program, and add the output at each position in `keys` to the sum of that key.
-
-    `add(key, part, term, index)` returns `part`, which is the sum at `index`, with a term added. It must be linear in
-    the term, up to rounding.
-
-    Returns:
-        The outputs and the new sums.
-    """
-    return _Adder(add, sums).run(program, args, {i: [Sink(key)] for i, key in keys.items()})
-
-
-class _Adder(Generic[Key]):
-    """The rule that adds, and the sums so far."""
-
-    def __init__(self, add: Callable[[Key, Array, Gradient, Index], Array], sums: Mapping[Key, Array]) -> None:
-        self._add, self._sums = add, dict(sums)
-        self._sinks: dict[Var, list[Sink]] = collections.defaultdict(list)
-
-    def run(
-        self, program: Program, args: Sequence[Array], sinks: Sinks, already_added: Sinks | None = None
-    ) -> tuple[list[Array], dict[Key, Array]]:
-        """`already_added` says which inputs of the program the sums hold, as they hold the carry of a scan."""
-        held = {program.inputs[i]: places for i, places in (already_added or {}).items()}
-        self._forms = _Forms(program, list(held))
-        for position, places in sinks.items():
-            self._sink(program.outputs[position], places)
-        for eqn in reversed(program.eqns):
-            for var in eqn.outvars:
-                for term in self._forms.terms.get(var, ()):
-                    self._sink(term, self._sinks[var])
-        for var, places in held.items():
-            for sink in places:
-                self._sinks[var].remove(sink)
-        for var, value in [*program.constants.items(), *zip(program.inputs, args, strict=True)]:
-            self._add_to(self._sinks[var], value)
-        return run(program, args, self._rule), self._sums
-
-    def _sink(self, atom: Atom, sinks: Sequence[Sink]) -> None:
-        if self._forms.is_zero(atom):
-            return
-        if isinstance(atom, Literal):
-            self._add_to(sinks, atom.val)
-        else:
-            self._sinks[atom].extend(sinks)
-
-    def _rule(self, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
-        sinks = {i: self._sinks[var] for i, var in enumerate(eqn.outvars) if self._sinks[var]}
-        inside = {i: places for i, places in sinks.items() if eqn.outvars[i] in self._forms.added_inside}
-        if inside and (call := Call.of(eqn)):
-            results = self._through_call(call, operands, inside)
-        elif inside and (scan := Scan.of(eqn)):
-            results = self._through_scan(scan, operands, inside)
-        else:
-            results = bind(eqn, operands)
-            if inside:
-                self._add_to(inside[0], scattered_rows(eqn, *operands[1:]))
-        for i, places in sinks.items():
-            if eqn.outvars[i] not in self._forms.terms:
-                self._add_to(places, results[i])
-        return results
-
-    def _through_call(self, call: Call, operands: Sequence[Array], sinks: Sinks) -> Sequence[Array]:
-        results, self._sums = call.run(lambda x: _Adder(self._add, self._sums).run(call.body, x, sinks), operands)
-        return results
-
-    def _through_scan(self, scan: Scan, operands: Sequence[Array], sinks: Sinks) -> Sequence[Array]:
-        def body(trip: Trip) -> Trip:
-            sliced = {
-                i: places if i < len(scan.carried) else [Sink(x.key, (*x.index, trip.each)) for x in places]
-                for i, places in sinks.items()
-            }
-            carried = {scan.carried[i]: places for i, places in sinks.items() if i < len(scan.carried)}
-            return Trip(*_Adder(self._add, trip.carry).run(scan.body, trip.values, sliced, carried))
-
-        sums = {x.key: self._sums[x.key] for places in sinks.values() for x in places}
-        last = scan.run(body, Trip(operands, sums, jnp.arange(scan.options["length"], dtype=jnp.int32)))
-        self._sums |= last.carry
-        return last.values
-
-    def _add_to(self, sinks: Sequence[Sink], term: Gradient) -> None:
-        for sink in sinks:
-            self._sums[sink.key] = self._added(self._sums[sink.key], sink.index, sink, term)
-
-    def _added(self, total: Array, index: Index, sink: Sink, term: Gradient) -> Array:
-        if not index:
-            return self._add(sink.key, total, term, sink.index)
-        part = lax.dynamic_index_in_dim(total, index[0], keepdims=False, allow_negative_indices=False)
-        part = self._added(part, index[1:], sink, term)
-        return lax.dynamic_update_index_in_dim(total, part, index[0], 0, allow_negative_indices=False)
+def add_outputs(program: Program, args: Sequence[Array], sums: Mapping[int, Sum]) -> list[Array]:
+    """Return the outputs of a program. One that has a sum at its position is added to it, and that total returned."""
+    outputs, totals = _Adder(_Forms(program), sums).run(args, {i: Sink(i) for i in sums})
+    return [totals.get(i, x) for i, x in enumerate(outputs)]
 
 
 class _Forms:
     """Which variables of a program a sink is moved past. That is worth it only on the way to a scan or a scatter."""
 
-    def __init__(self, program: Program, held: Sequence[Var] = ()) -> None:
+    def __init__(self, program: Program, leading_on: Collection[Var] = ()) -> None:
+        self.program = program
         self.terms: dict[Var, Sequence[Atom]] = {}  # For each such variable, the operands to add in its place.
         self.added_inside: set[Var] = set()  # Those of them whose own equation adds something more.
-        self._held, self._zeros = set(held), set[Var]()
+        self.bodies: dict[Var, _Forms] = {}  # Of the calls and scans, by their first result.
+        read = [*(x for eqn in program.eqns for x in eqn.invars), *program.outputs]
+        self._readers = collections.Counter(x for x in read if isinstance(x, Var))
+        # Inputs that a sink can leave the program by: the carry of a scan, and operands of a call that lead on.
+        self.added_outside = {x for x in leading_on if self._readers[x] == 1}
+        self._zeros: set[Var] = set()
         for eqn in program.eqns:
             if eqn.primitive.name in _KEEP_ZEROS and self.is_zero(eqn.invars[0]):
                 self._zeros.add(eqn.outvars[0])
             elif _is_sum_of_operands(eqn):
-                self._split(eqn.outvars[0], eqn.invars)
+                if any(map(self._leads_on, eqn.invars)):
+                    self._move_past(eqn.outvars[0], eqn.invars)
             elif scatters_rows(eqn):
-                self._enter(eqn.outvars[0], eqn.invars[:1])
-            elif (call := Call.of(eqn)) and not call.places_arrays and not refs_of(eqn):
+                self._move_past(eqn.outvars[0], eqn.invars[:1], inside=True)
+            elif refs_of(eqn) or not eqn.outvars:
+                continue
+            elif (call := Call.of(eqn)) and not call.places_arrays:
                 self._study_call(eqn, call.body)
-            elif (scan := Scan.of(eqn)) and scan.options["length"] and not refs_of(eqn):
+            elif (scan := Scan.of(eqn)) and scan.options["length"]:
                 self._study_scan(eqn, scan)
 
     def is_zero(self, atom: Atom) -> bool:
         return not jnp.shape(atom.val) and atom.val == 0 if isinstance(atom, Literal) else atom in self._zeros
 
-    def leads_on(self, atom: Atom) -> bool:
-        return isinstance(atom, Var) and (atom in self.terms or atom in self._held)
+    def summands(self, atom: Atom) -> list[Atom]:
+        """Return the values at which the sink of a value comes to rest, and those that it passes on its way."""
+        found = [atom]
+        for x in found:
+            found.extend(self.terms.get(x, ()) if isinstance(x, Var) else ())
+        return found
 
-    def _split(self, var: Var, terms: Sequence[Atom]) -> None:
-        if any(map(self.leads_on, terms)):
+    def _leads_on(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and (atom in self.terms or atom in self.added_outside)
+
+    def _move_past(self, var: Var, terms: Sequence[Atom] = (), *, inside: bool = False) -> None:
+        if self._readers[var] == 1:
             self.terms[var] = terms
-
-    def _enter(self, var: Var, terms: Sequence[Atom] = ()) -> None:
-        self.terms[var] = terms
-        self.added_inside.add(var)
+            if inside:
+                self.added_inside.add(var)
 
     def _study_call(self, eqn: JaxprEqn, body: Program) -> None:
-        inside, operands = _Forms(body), dict(zip(body.inputs, eqn.invars, strict=True))
-        for var, output, terms in zip(eqn.outvars, body.outputs, _summands(body), strict=True):
-            if inside.leads_on(output):
-                self._enter(var)
-            elif all(isinstance(x, Var) and x in operands for x in terms):  # It only casts, or hands on.
-                self._split(var, [operands[x] for x in terms if isinstance(x, Var)])
+        leading = {var: x for var, x in zip(body.inputs, eqn.invars, strict=True) if self._leads_on(x)}
+        inside = self.bodies[eqn.outvars[0]] = _Forms(body, leading)
+        for var, output in zip(eqn.outvars, body.outputs, strict=True):
+            if inside._leads_on(output):
+                handed_on = [x for x in inside.summands(output) if isinstance(x, Var) and x in inside.added_outside]
+                self._move_past(var, [leading[x] for x in handed_on], inside=True)
 
     def _study_scan(self, eqn: JaxprEqn, scan: Scan) -> None:
-        for var, start, terms in zip(eqn.outvars, scan.carried, _summands(scan.body), strict=False):
-            if any(x is scan.body.inputs[start] for x in terms):
-                self._enter(var, [eqn.invars[start]])
+        starts = [scan.body.inputs[i] for i in scan.carried]
+        inside = self.bodies[eqn.outvars[0]] = _Forms(scan.body, starts)
+        for var, i, start, end in zip(eqn.outvars, scan.carried, starts, scan.body.outputs, strict=False):
+            if inside._leads_on(start) and any(x is start for x in inside.summands(end)):
+                self._move_past(var, [eqn.invars[i]], inside=True)
         for var in eqn.outvars[len(scan.carried) :]:
-            self._enter(var)
+            self._move_past(var, inside=True)
 
 
 _KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
 
 
 def _is_sum_of_operands(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "convert_element_type":
-        return eqn.primitive.name in ("add_any", "copy", "sharding_constraint")
-    old, new = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
-    # A cast to 8 bits, or from a complex number, is more than rounding.
-    are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 for x in (old, new))
-    return are_floats and old.sharding == new.sharding
+    if eqn.primitive.name not in ("add", "add_any", "convert_element_type", "copy", "sharding_constraint"):
+        return False
+    types = [type_of(x) for x in (*eqn.invars, *eqn.outvars)]
+    # A cast to 8 bits or to an integer, or from a complex number, is more than rounding.
+    only_rounds = all(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 for x in types)
+    are_alike = all((x.shape, x.sharding) == (types[0].shape, types[0].sharding) for x in types)
+    return are_alike and (only_rounds or eqn.primitive.name != "convert_element_type")
 
 
-def _summands(program: Program) -> list[list[Atom]]:
-    """Return, for each output, the values that it is the sum of."""
-    sums: dict[Var, list[Atom]] = {}
+class _Adder:
+    """The rule that adds, and the sums so far."""
 
-    def expand(atom: Atom) -> list[Atom]:
-        return sums.get(atom, [atom]) if isinstance(atom, Var) else [atom]
+    def __init__(self, forms: _Forms, sums: Mapping[int, Sum]) -> None:
+        self._forms, self._sums = forms, dict(sums)
+        self._sinks: dict[Var, list[Sink]] = collections.defaultdict(list)
 
-    for eqn in filter(_is_sum_of_operands, program.eqns):
-        sums[eqn.outvars[0]] = [term for x in eqn.invars for term in expand(x)]
-    return [expand(x) for x in program.outputs]
+    def run(
+        self, args: Sequence[Array], sinks: Mapping[int, Sink], added_outside: Collection[Var] = ()
+    ) -> tuple[list[Array], dict[int, Array]]:
+        """`sinks` go by the outputs' positions. A sink that reaches an input of `added_outside` adds nothing."""
+        program = self._forms.program
+        for position, sink in sinks.items():
+            for atom in self._forms.summands(program.outputs[position]):
+                if self._forms.is_zero(atom):
+                    continue
+                if isinstance(atom, Literal):
+                    self._add(sink, atom.val)
+                else:
+                    self._sinks[atom].append(sink)
+        for var, value in [*program.constants.items(), *zip(program.inputs, args, strict=True)]:
+            for sink in () if var in added_outside else self._sinks[var]:
+                self._add(sink, value)
+        return run(program, args, self._rule), {key: x.total for key, x in self._sums.items()}
+
+    def _rule(self, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
+        inside = {
+            i: sink for i, x in enumerate(eqn.outvars) if x in self._forms.added_inside for sink in self._sinks[x]
+        }
+        if inside and (call := Call.of(eqn)):
+            adder = _Adder(forms := self._forms.bodies[eqn.outvars[0]], self._sums)
+            results, totals = call.run(lambda x: adder.run(x, inside, forms.added_outside), operands)
+            self._sums |= self._with_totals(totals)
+        elif inside and (scan := Scan.of(eqn)):
+            results = self._through_scan(eqn, scan, operands, inside)
+        else:
+            results = bind(eqn, operands)
+            if inside:
+                self._add(inside[0], scattered_rows(eqn, *operands[1:]))
+        for var, result in zip(eqn.outvars, results, strict=True):
+            for sink in () if var in self._forms.terms else self._sinks[var]:
+                self._add(sink, result)
+        return results
+
+    def _through_scan(
+        self, eqn: JaxprEqn, scan: Scan, operands: Sequence[Array], sinks: Mapping[int, Sink]
+    ) -> Sequence[Array]:
+        length, summed = scan.options["length"], [i for i in sinks if i < len(scan.carried)]
+        apart: dict[int, Sink] = {}
+        for i in summed:
+            shape = shape_of(eqn.outvars[i])
+            if sinks[i].terms * length > MAX_TRIPS or 4 * shape.size < MIN_BYTES:
+                apart[i] = Sink(min(0, *self._sums) - 1)
+                self._sums[apart[i].key] = Sum(zeros_for_sum(shape))
+        entering = dict(sinks) | apart
+
+        def inside(i: int, sink: Sink, trip: Array) -> Sink:
+            if i in summed:
+                return Sink(sink.key, sink.index, (*sink.trip, trip), sink.terms * length)
+            return Sink(sink.key, (*sink.index, trip), (*sink.trip, trip), sink.terms)
+
+        def body(trip: Trip) -> Trip:
+            adder = _Adder(self._forms.bodies[eqn.outvars[0]], self._with_totals(trip.carry))
+            sinks = {i: inside(i, sink, trip.each) for i, sink in entering.items()}
+            return Trip(*adder.run(trip.values, sinks, [scan.body.inputs[scan.carried[i]] for i in summed]))
+
+        totals = {sink.key: self._sums[sink.key].total for sink in entering.values()}
+        last = scan.run(body, Trip(operands, totals, jnp.arange(length, dtype=jnp.int32)))
+        self._sums |= self._with_totals(last.carry)
+        for i, own in apart.items():
+            self._add(sinks[i], self._sums.pop(own.key).total)
+        return last.values
+
+    def _with_totals(self, totals: Mapping[int, Array]) -> dict[int, Sum]:
+        return {key: self._sums[key]._replace(total=total) for key, total in totals.items()}
+
+    def _add(self, sink: Sink, term: Term) -> None:
+        old = self._sums[sink.key]
+
+        def added(total: Array, index: Sequence[Array]) -> Array:
+            if not index:
+                return Sum(total, old.factor, seed_of(old.seed, *sink.trip) if is_narrow(total) else 0).plus(term)
+            part = lax.dynamic_index_in_dim(total, index[0], keepdims=False, allow_negative_indices=False)
+            part = added(part, index[1:])
+            return lax.dynamic_update_index_in_dim(total, part, index[0], 0, allow_negative_indices=False)
+
+        self._sums[sink.key] = old._replace(total=added(old.total, sink.index))

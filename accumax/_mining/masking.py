@@ -12,6 +12,7 @@ from accumax._sparse.gradients import Gradients
 from accumax._util.averages import average, weighted
 from accumax._util.dtypes import is_inexact
 from accumax._util.leading_axis import take_rows
+from accumax._util.protocol import Traits
 from accumax._util.trees import Argument, PyTree, describe, is_absent
 
 
@@ -19,9 +20,9 @@ class MaskHardExamplesState(NamedTuple):
     """The empty state of `mask_hard_examples`."""
 
     @property
-    def why_outermost(self) -> str:
-        return (
-            "mask_hard_examples needs per-example gradients, which {wrapper} does not pass on. "
+    def traits(self) -> Traits:
+        return Traits(
+            why_outermost="mask_hard_examples needs per-example gradients, which {wrapper} does not pass on. "
             "Write optax.chain(mask_hard_examples(...), {wrapper}(...))."
         )
 

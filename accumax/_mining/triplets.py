@@ -128,10 +128,18 @@ def _comparable(labels: ArrayLike, others: ArrayLike) -> tuple[Array, Array]:
     if len(on_host) == 1:
         raise ValueError("Some labels do not fit in 32 bits, and others are a JAX array. Pass all as NumPy arrays.")
     first, second = on_host
-    numbers = np.unique(np.append(first, second), return_inverse=True)[1]
+    # Python's numbers compare exactly, where NumPy would turn int64 beside uint64 into floats.
+    numbers = np.unique(np.append(first.astype(object), second.astype(object)), return_inverse=True)[1]
     return jnp.asarray(numbers[: first.size].reshape(first.shape)), jnp.asarray(
         numbers[first.size :].reshape(second.shape)
     )
+
+
+def _are_equal(x: Array, y: Array) -> Array:
+    """Compare numbers. `==` casts two dtypes to one, which makes the int32 -1 equal to the uint32 2³² - 1."""
+    if x.dtype == y.dtype:
+        return x == y
+    return (x == y.astype(x.dtype)) & (x.astype(y.dtype) == y) & ((x < 0) == (y < 0))
 
 
 class _Points(NamedTuple):
@@ -183,7 +191,7 @@ class _Miner(NamedTuple):
     select: TopK
 
     def are_alike(self, anchor: Array) -> Array:
-        return self.others.labels == self.anchors.labels[anchor]
+        return _are_equal(self.others.labels, self.anchors.labels[anchor])
 
     def distances(self, anchor: Array) -> tuple[Array, Array]:
         """Return an anchor's distances to its positives and to its negatives. The other entries are infinite."""

@@ -14,12 +14,12 @@ from accumax._optim.elementwise import (
     schedule_count,
     schedule_state,
 )
-from accumax._optim.packed import is_packed
 from accumax._optim.settings import ScalarOrScheduleTree, Setting
 from accumax._util.checks import check_not_negative
-from accumax._util.dtypes import Scalar, abs_squared, scalar_as
+from accumax._util.dtypes import Scalar, abs_squared, check_full_precision, scalar_as
 from accumax._util.leading_axis import along_rows
 from accumax._util.mesh_axes import vary, varying_axes
+from accumax._util.per_tensor import is_packed
 from accumax._util.sharding import full_on, initializer, placement
 from accumax._util.trees import Argument, PyTree, boxed_like, find_nodes, sharded_by_rows
 
@@ -37,7 +37,8 @@ def adagrad(
     """Adagrad with per-tensor learning rates. With Optax's arguments it has Optax's numbers and state.
 
     With g = clip(rescale_grad·grad) and s the sum of every g² so far, the update is -lr·g / √(s + eps).
-    `update(..., rescale_grad=r)` overrides the factor for one call, and skips the step if r is 0 or not finite.
+    `update(..., rescale_grad=r)` overrides the factor for one call, and skips the step if r is 0 or not finite. The
+    update of a half-precision parameter is rounded stochastically, as that of `adamw` is, and so needs `params`.
 
     Args:
         learning_rate: A number, a schedule, or a prefix tree of those.
@@ -62,6 +63,7 @@ def adagrad(
     """
     check_not_negative("initial_accumulator_value", initial_accumulator_value)
     check_not_negative("eps", eps)
+    check_full_precision("eps", eps)
     check_scaling(clip_gradient, rescale_grad)
     rates = Setting("learning_rate", learning_rate)
 

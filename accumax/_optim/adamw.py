@@ -21,7 +21,7 @@ from accumax._optim.elementwise import (
 from accumax._optim.quantized import can_quantize, quantized_zeros
 from accumax._optim.settings import ScalarOrScheduleTree, Setting
 from accumax._util.checks import check_not_negative, check_number, require_params
-from accumax._util.dtypes import Scalar, abs_squared, check_storage_dtype, scalar_as, scalar_dtype
+from accumax._util.dtypes import Scalar, abs_squared, check_full_precision, check_storage_dtype, scalar_as, scalar_dtype
 from accumax._util.per_tensor import Mask
 from accumax._util.sharding import initializer
 from accumax._util.trees import Argument, PyTree
@@ -54,6 +54,9 @@ def adamw(
 
     `update(..., rescale_grad=r)` overrides the factor for one call. If r is 0 or not finite, the step is skipped: the
     update is 0 and the state stays as it is.
+
+    The update of a half-precision parameter is rounded stochastically to that parameter's spacing, so that it moves on
+    average as a float32 one would.
 
     Args:
         learning_rate: A number, a schedule, or a prefix tree of those. For a `Packed`, trees and masks refer to the
@@ -91,9 +94,9 @@ def adamw(
         >>> round(float(updates["body"][0]), 4), round(float(updates["head"][0]), 4)
         (-0.01, -0.1)
     """
-    remedy = "Use a number in [0, 1). If inject_hyperparams rounded it to half precision, set its hyperparam_dtype."
     for name, beta in (("b1", b1), ("b2", b2)):
-        check_number(name, beta, lambda x: 0 <= x < 1, remedy)
+        check_full_precision(name, beta)
+        check_number(name, beta, lambda x: 0 <= x < 1, "Use a number in [0, 1).")
     check_not_negative("eps", eps)
     check_not_negative("eps_root", eps_root)
     _check_precision(mu_dtype, nu_dtype, state_bits)

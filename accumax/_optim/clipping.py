@@ -54,7 +54,8 @@ def clip_by_global_norm(max_norm: ArrayLike, *, keep_norm: bool = False) -> opta
     """Scale the gradients down so that their global norm is at most `max_norm`.
 
     This has the numbers and the empty state of `optax.clip_by_global_norm`. It also takes a `RowSparse`, sums half
-    precision in float32, and makes no copy of the gradients.
+    precision in float32, and makes no copy of the gradients. With `update(..., rescale_grad=r)`, the norm is that of
+    the rescaled gradient.
 
     Args:
         max_norm: The largest norm that passes unchanged.
@@ -75,10 +76,13 @@ def clip_by_global_norm(max_norm: ArrayLike, *, keep_norm: bool = False) -> opta
     def init(params: PyTree) -> optax.OptState:
         return ClipState(jnp.zeros((), scalar_dtype(jax.tree.leaves(params)))) if keep_norm else optax.EmptyState()
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **_: Argument) -> tuple[PyTree, optax.OptState]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, *, rescale_grad: ArrayLike = 1, **_: Argument
+    ) -> tuple[PyTree, optax.OptState]:
         # The merged rows go on, so that an optimizer after this need not merge them again.
         updates = jax.tree.map(lambda x: merged(x) if is_sparse(x) else x, updates, is_leaf=is_sparse)
         norm = global_norm(updates)
+        norm *= jnp.abs(scalar_as(rescale_grad, norm.dtype))  # The optimizer after this will undo the loss scale.
         bound = scalar_as(max_norm, norm.dtype)
         passes = norm <= bound
         factor = jnp.where(passes, 1, bound / jnp.where(passes, 1, norm))

@@ -10,9 +10,10 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from accumax._optim.half_precision import rounded_update
 from accumax._optim.quantized import Quantized, dequantize, quantize
 from accumax._sparse.gradients import Gradients, Leaf
-from accumax._util.checks import check_number, check_scalar, known, warn_of_near_misses
+from accumax._util.checks import check_number, check_scalar, known, refuse_near_misses, require_params
 from accumax._util.dtypes import (
     Scalar,
     dtype_of,
@@ -69,7 +70,9 @@ class OptimizerCall:
         self.grads = Gradients(grads, params)
         self.grads.refuse_rows(who, f"Write sparse_rows({who}(...)).")
         self.tensors = Tensors(grads)
-        warn_of_near_misses(who, unread, ["rescale_grad"])
+        refuse_near_misses(who, [*unread, *["rescale_grad"] * (known(factor) != 1)], ["rescale_grad"])
+        if params is None and any(is_narrow(leaf.grad) for leaf in self.grads if leaf.is_trained):
+            require_params(f"To round the update of a half-precision parameter, {who}", params)
         check_scalar("rescale_grad", factor)
         self._factor, self._clip = factor, clip
         value = known(factor)
@@ -100,7 +103,7 @@ class OptimizerCall:
             leaf.check_shapes()
             covered = jax.ShapeDtypeStruct(leaf.shape[:1] if rule.rowwise else leaf.shape, bool)
             Leaf(leaf.path, covered, None).check_shapes(*old)
-            update, new = self._compute(rule, leaf, old, {name: x[leaf.path] for name, x in settings.items()})
+            update, new = self._compute(rule, leaf, old, {name: x[leaf.path] for name, x in settings.items()}, seed)
             new = [
                 store(x, like, seed, (*leaf.path, str(i)), is_slow=i == len(stored) - 1)
                 for i, (x, like) in enumerate(zip(new, stored, strict=True))
@@ -117,7 +120,7 @@ class OptimizerCall:
         ]
 
     def _compute(
-        self, rule: Formula, leaf: Leaf, old: Sequence[Array], settings: Mapping[str, Scalar]
+        self, rule: Formula, leaf: Leaf, old: Sequence[Array], settings: Mapping[str, Scalar], seed: ArrayLike
     ) -> tuple[Array, list[Array]]:
         given = [dtype_of(x) for x in (leaf.grad, leaf.param) if x is not None and is_inexact(x)] or [old[-1].dtype]
         dtype = wide(*given, old[-1].dtype)
@@ -129,7 +132,12 @@ class OptimizerCall:
         settings = {name: scalar_as(value, dtype) for name, value in settings.items()}
         update = self._unless_skipped(rule.direction(grad, param, *after, **settings), 0)
         # Moments that are sharded more finely than their parameter must not pass that on to it.
-        return with_spec(update.astype(promote(*given)), typed_spec(grad if param is None else param)), after
+        update = with_spec(update, typed_spec(grad if param is None else param))
+        if param is not None and is_narrow(leaf.param) and not jnp.iscomplexobj(update):
+            # Adagrad counts no steps. Its update shrinks from each to the next, so the bits of that are hashed too.
+            noise = noise_for(update.astype(jnp.float32), seed, leaf.path, of_value=True)
+            update = rounded_update(update, leaf.param, noise)
+        return update.astype(promote(*given)), after
 
     def _scale(self, grad: Array) -> Array:
         if known(self._factor) != 1:

@@ -14,7 +14,7 @@ from accumax._sparse.gradients import Gradient, Gradients, Leaf
 from accumax._sparse.row_sparse import is_sparse, map_values
 from accumax._util.checks import check_number, checked_transform, require_params
 from accumax._util.dtypes import dtype_of, is_narrow, wide, widen
-from accumax._util.protocol import as_wrapper_needs, call_with_extras
+from accumax._util.protocol import call_with_extras
 from accumax._util.rounding import add_stochastically, noise_for
 from accumax._util.sharding import initializer, match_type, match_types
 from accumax._util.trees import Argument, Path, PyTree, describe
@@ -80,7 +80,7 @@ def master_weights(inner: optax.GradientTransformation) -> optax.GradientTransfo
                 masters[path] = match_type(optax.apply_updates(masters[path], changes[path]), stored[path])
                 changes[path] = update_towards(masters[path].astype(dtype_of(param)), param, changes[path])
         next_state = MasterWeightsState(grads.replace(state.master, masters), inner_state)
-        return as_wrapper_needs(grads.tree(changes), updates), next_state
+        return grads.tree(changes), next_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -97,7 +97,8 @@ def stochastic_rounding(
 
     `inner` runs in float32. Each parameter then moves to one of the two numbers of its dtype around its new value,
     with the odds that make the mean exact. A parameter whose update is 0 keeps its bits, and those of float32 or
-    wider are updated as usual. For tables, write `sparse_rows(stochastic_rounding(...))`.
+    wider are updated as usual. accumax's `adamw` and `adagrad` do this by themselves, so it is for other optimizers,
+    and for a chain in which something follows them. For tables, write `sparse_rows(stochastic_rounding(...))`.
 
     Args:
         inner: The optimizer.
@@ -134,11 +135,9 @@ def stochastic_rounding(
         narrow = grads.map(lambda leaf: leaf.param if is_narrow(leaf.param) else None)
         changes, inner_state = update_widened("stochastic_rounding", inner, grads, state.inner_state, narrow, extra)
         for path, param in narrow.items():
-            change, noise = jnp.asarray(changes[path], jnp.float32), noise_for(param, state.rounding_seed, path)
-            target = add_stochastically(widen(param), change, dtype_of(param), noise)
-            changes[path] = update_towards(jnp.where(change == 0, widen(param), target), param, changes[path])
+            changes[path] = rounded_update(changes[path], param, noise_for(param, state.rounding_seed, path))
         next_state = StochasticRoundingState(state.rounding_seed + jnp.uint32(1), inner_state)
-        return as_wrapper_needs(grads.tree(changes), updates), next_state
+        return grads.tree(changes), next_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -175,3 +174,9 @@ def update_towards(target: Array, param: Array, like: Gradient) -> Array:
     """Return the float32 update that takes a parameter to `target`. It is 0 where they are equal, even if infinite."""
     target, param = widen(target), widen(param)
     return jnp.where(target == param, 0, target - param).astype(wide(jnp.result_type(like)))
+
+
+def rounded_update(change: Array, param: Array, noise: Array) -> Array:
+    """Return an update that takes a half-precision parameter to a number of its dtype, and on average by `change`."""
+    target = add_stochastically(widen(param), jnp.asarray(change, jnp.float32), dtype_of(param), noise)
+    return update_towards(jnp.where(change == 0, widen(param), target), param, change)

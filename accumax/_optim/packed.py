@@ -1,17 +1,18 @@
 """`Packed`: many tensors in few buffers."""
 
 from collections.abc import Hashable, Sequence
-from typing import Self, TypeGuard
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import DictKey
 
-from accumax._optim.packed_layout import BLOCK, Layout, Tensor, plan_layout
 from accumax._sparse.row_sparse import is_sparse
 from accumax._util.checks import optional_count
 from accumax._util.leading_axis import whole_rows
+from accumax._util.packed_layout import BLOCK, Layout, Tensor, plan_layout
+from accumax._util.per_tensor import Buffers
 from accumax._util.sharding import on_mesh_of
 from accumax._util.trees import PyTree, arrays_of, find_nodes, flatten_named, with_leaves
 from accumax._util.xla import behind_barrier
@@ -20,12 +21,8 @@ _FAN_OUT = 32
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Packed:
+class Packed(Buffers):
     """A pytree whose leaves are a few buffers that hold many tensors. Make one with `pack`."""
-
-    def __init__(self, layout: Layout, buffers: Sequence[PyTree]) -> None:
-        self._layout = layout
-        self._buffers = tuple(buffers)
 
     def unpack(self) -> PyTree:
         """Return the original tree. Call this inside the loss, and the gradient arrives packed."""
@@ -53,9 +50,6 @@ class Packed:
         buffers = "".join(f"{show(data)} holds {len(buffer.members)}, " for buffer, data in pairs)
         return f"Packed({len(self._layout.tensors)} tensors: {buffers}layout {self._layout.digest})"
 
-    def tree_flatten(self) -> tuple[tuple[PyTree, ...], Layout]:
-        return self._buffers, self._layout
-
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], Layout]:
         keys = [DictKey(buffer.key) for buffer in self._layout.buffers]
         return list(zip(keys, self._buffers, strict=True)), self._layout
@@ -63,10 +57,6 @@ class Packed:
     @classmethod
     def tree_unflatten(cls, layout: Layout, buffers: Sequence[PyTree]) -> Self:
         return cls(layout, buffers)
-
-
-def is_packed(node: object) -> TypeGuard[Packed]:
-    return isinstance(node, Packed)
 
 
 def pack(params: PyTree, *, max_size: int | None = None) -> Packed:

@@ -10,9 +10,9 @@ import optax
 from jax import Array
 from jax.tree_util import Partial
 
-from accumax._optim.packed_layout import BLOCK
 from accumax._util.checks import check_number, is_traced, known
 from accumax._util.dtypes import Scalar
+from accumax._util.packed_layout import BLOCK
 from accumax._util.per_tensor import Holder, Mask, Tensors
 from accumax._util.trees import Path, PyTree, describe, flatten_named, is_absent
 

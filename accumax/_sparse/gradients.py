@@ -6,15 +6,12 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from accumax._sparse.row_sparse import RowSparse, is_row, is_sparse
-from accumax._util.averages import add_weighted, weighted
+from accumax._util.averages import weighted
 from accumax._util.checks import check_state_fits
-from accumax._util.dtypes import dtype_of, is_inexact, is_narrow, widen
-from accumax._util.leading_axis import put_rows, take_rows
-from accumax._util.rounding import add_stochastically, noise_for
-from accumax._util.sharding import match_type, typed_spec, with_spec
+from accumax._util.dtypes import dtype_of, is_inexact
+from accumax._util.sums import Rows, Term
 from accumax._util.trees import Path, PyTree, arrays_of, describe, flatten_named, is_absent
 
 Gradient: TypeAlias = Array | RowSparse
@@ -144,22 +141,5 @@ def weighted_rows(grad: RowSparse, factor: Array) -> RowSparse:
     return RowSparse(jnp.where(factor != 0, grad.ids, -1), weighted(grad.values, factor), grad.num_rows)
 
 
-def add_gradient(total: Array, grad: Gradient, factor: Array, seed: ArrayLike, path: Path) -> Array:
-    """Return total + factor·grad, with the type of `total`. Where `factor` is 0, even NaN adds nothing.
-
-    Rounded to nearest, a half-precision sum would stop growing once its terms were below its spacing. So it is rounded
-    stochastically, by a hash of `seed`, which must differ from term to term, and of the unrounded sum. Without the
-    latter, every batch would round an element the same way, and leave it a lasting bias.
-    """
-    if isinstance(grad, RowSparse):
-        if not is_narrow(total):
-            return put_rows(total, grad.ids, weighted(grad.values, factor), add=True)
-        rows = grad.coalesce()  # Each row must be rounded once.
-        return put_rows(total, rows.ids, add_gradient(take_rows(total, rows.ids), rows.values, factor, seed, path))
-    grad = with_spec(jnp.asarray(grad), typed_spec(total), total)  # The sum may be sharded more finely, as in ZeRO-1.
-    if not is_narrow(total):
-        return match_type(add_weighted(total, grad, factor), total)
-    with jax.named_scope("accumax.narrow_sum"):
-        old, term = widen(total), weighted(grad, factor).astype(jnp.float32)
-        noise = noise_for(old + term, seed, path, of_value=True)
-        return match_type(add_stochastically(old, term, total.dtype, noise), total)
+def as_term(grad: Gradient) -> Term:
+    return Rows(grad.ids, grad.values) if isinstance(grad, RowSparse) else grad

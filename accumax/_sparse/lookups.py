@@ -63,9 +63,11 @@ class _Lookups:
             return self._scan(eqn, scan, operands)
         if (rule := _RULES.get(eqn.primitive.name)) and (results := rule(self, eqn, operands)):
             return results
-        if (count := len(tables[0].array)) == 1:  # Any use of it is a lookup of its row. `nn.Embed` broadcasts it.
+        if single := [id(x) for x in tables if len(x.array) == 1]:
+            # Any use of a table of one row is a lookup of that row. `nn.Embed` broadcasts it.
             first = jnp.zeros(1, jnp.int32)
-            return bind(eqn, [self._fetch(x, first, first) if isinstance(x, AnyTable) else x for x in operands])
+            return self(eqn, [self._fetch(x, first, first) if id(x) in single else x for x in operands])
+        count = len(tables[0].array)
         has_its_rows = all(len(x.array) == count for x in tables)
         if has_its_rows and (
             keeps_rows(eqn, count) or (sets_rows(eqn) and len(tables) == 1 and tables[0] is operands[0])

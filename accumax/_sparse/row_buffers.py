@@ -2,20 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from accumax._sparse.gradients import Gradient, Leaf, add_gradient, weighted_rows
+from accumax._sparse.gradients import Gradient, Gradients, Leaf, as_term, weighted_rows
 from accumax._sparse.row_sparse import RowSparse, distinct_rows, is_sparse, map_values, merged_sum
 from accumax._util.averages import average
-from accumax._util.checks import check_count, check_state_fits, static_count
+from accumax._util.checks import check_count, check_state_fits, is_traced, static_count
 from accumax._util.leading_axis import put_rows
-from accumax._util.per_tensor import Mask, find_tables
+from accumax._util.per_tensor import find_tables
 from accumax._util.replicas import Replicas
+from accumax._util.sums import Sum
 from accumax._util.trees import Path, PyTree, describe, describe_all, flatten_named
 
 
@@ -95,7 +95,7 @@ class RowSum:
         def add_to(state: RowSumState, grad: RowSparse) -> RowSumState:
             grad = _checked_rows(leaf._replace(grad=grad), state.row_values, scale)
             check_state_fits(describe(leaf.path), state.row_values.shape, grad.shape)
-            values = add_gradient(state.row_values, grad, jnp.ones(()), seed, leaf.path)
+            values = Sum(state.row_values, seed=seed).plus(as_term(grad), leaf.path)
             return RowSumState(put_rows(state.row_ids, grad.ids, grad.ids), values)
 
         return dataclasses.replace(self, state=self.replicas.each(add_to, self.state, leaf.grad))
@@ -120,45 +120,33 @@ class RowSum:
 def _checked_rows(leaf: Leaf, stored: Array, scale: Array) -> RowSparse:
     if not is_sparse(leaf.grad):
         raise TypeError(
-            f"{describe(leaf.path)} is marked by sparse=, but its gradient is dense. Give batch_grad the same "
-            "sparse=, or leave it out here."
+            f"{describe(leaf.path)} has a buffer of rows, but its gradient is dense. Give batch_grad a sparse= that "
+            "matches it, or leave it out of max_rows."
         )
     check_state_fits(f"a row of {describe(leaf.path)}", stored.shape[1:], leaf.shape[1:])
     return weighted_rows(leaf.grad, scale)
 
 
-MaxRows: TypeAlias = ArrayLike | Mapping[str, int]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Capacity:
-    """The options `sparse`, `max_rows` and `grads_like` of `accumulate`."""
+    """Which tables a window keeps as rows, and how many ids it has room for: `max_rows` and `grads_like`."""
 
-    sparse: str | Mask | None
-    max_rows: MaxRows | None
-    grads_like: PyTree
-    every_k: float | None
+    max_rows: Mapping[str, int] | None = None
+    grads_like: PyTree = None
+    every_k: float | None = None
 
     def __post_init__(self) -> None:
-        if self.grads_like is not None:
-            self._check_grads_like()
-        elif isinstance(self.max_rows, Mapping):
+        if self.max_rows is not None:
+            if not isinstance(self.max_rows, Mapping):
+                raise TypeError(
+                    f"max_rows={self.max_rows!r} does not say which tables it is for. Pass a dict from a pattern to "
+                    f"the ids of a window, such as {{'embedding': {self.max_rows!r}}}, or give grads_like instead."
+                )
             for pattern, rows in self.max_rows.items():
                 check_count(f"max_rows[{pattern!r}]", rows)
-        elif (self.sparse is None) != (self.max_rows is None):
-            raise ValueError(
-                f"sparse={self.sparse!r} and max_rows={self.max_rows} go together. Give both, with max_rows the ids "
-                "of a whole window; or give grads_like in place of both."
-            )
-        elif self.max_rows is not None:
-            check_count("max_rows", self.max_rows)
-
-    def _check_grads_like(self) -> None:
-        if self.sparse is not None or self.max_rows is not None:
-            raise ValueError(
-                f"grads_like says what sparse={self.sparse!r} and max_rows={self.max_rows} would. Leave those out."
-            )
-        if self.every_k is None:
+        if self.grads_like is not None and self.max_rows is not None:
+            raise ValueError(f"grads_like says what max_rows={self.max_rows} would. Leave that out.")
+        if self.grads_like is not None and self.every_k is None:
             raise ValueError(
                 "grads_like sizes a window of fixed length, but every_k is scheduled, traced or None. Give "
                 "max_rows={pattern: rows} instead."
@@ -168,34 +156,41 @@ class Capacity:
     def has_tables(self) -> bool:
         return self.max_rows is not None or self.grads_like is not None
 
-    @property
-    def is_per_table(self) -> bool:
-        """With one `max_rows` for all, every table has a buffer of that size: checkpoints depend on it."""
-        return self.grads_like is not None or isinstance(self.max_rows, Mapping)
-
     def of_tables(self, params: PyTree, devices: int) -> dict[Path, int]:
         """Return the ids that each table has room for, on each of `devices` that share a batch."""
-        if self.grads_like is not None:
-            grads, leaves = flatten_named(self.grads_like, RowSparse)[0], flatten_named(params)[0]
-            if unknown := [
-                path for path in grads.keys() ^ leaves.keys() if is_sparse(grads.get(path)) or path in leaves
-            ]:
-                raise ValueError(
-                    f"grads_like and the parameters differ at {describe_all(unknown)}. Pass "
-                    "jax.eval_shape(grad_fn, params, batch)[0]."
-                )
-            ids = {path: -(-len(x.values) // devices) for path, x in grads.items() if is_sparse(x)}
-            return {path: max(int(self.every_k or 1) * count, 1) for path, count in ids.items()}
-        if not isinstance(self.max_rows, Mapping):
-            rows = None if self.max_rows is None else static_count("max_rows", self.max_rows)
-            return {path: rows for path in find_tables(self.sparse, params) if rows}
-        found: dict[Path, int] = {}
-        for pattern, rows in self.max_rows.items():
-            matches = find_tables(pattern, params, "max_rows: pattern")
-            found = dict.fromkeys(matches, static_count("max_rows", rows)) | found  # The first pattern wins.
-        tables = list(found) if self.sparse is None else find_tables(self.sparse, params)
-        for path in set(tables) - set(found):
+        if self.grads_like is None:
+            found: dict[Path, int] = {}
+            for pattern, rows in (self.max_rows or {}).items():
+                matches = find_tables(pattern, params, "max_rows: pattern")
+                found = dict.fromkeys(matches, static_count("max_rows", rows)) | found  # The first pattern wins.
+            return found
+        grads, leaves = flatten_named(self.grads_like, RowSparse)[0], flatten_named(params)[0]
+        if unknown := [path for path in grads.keys() ^ leaves.keys() if is_sparse(grads.get(path)) or path in leaves]:
             raise ValueError(
-                f"max_rows={self.max_rows} has no size for {describe(path)}. Add a pattern that matches it."
+                f"grads_like and the parameters differ at {describe_all(unknown)}. Pass "
+                "jax.eval_shape(grad_fn, params, batch)[0]."
             )
-        return {path: found[path] for path in tables}
+        ids = {path: -(-len(x.values) // devices) for path, x in grads.items() if is_sparse(x)}
+        return {path: max(int(self.every_k or 1) * count, 1) for path, count in ids.items()}
+
+    def check(self, buffers: Mapping[str, RowBufferState | RowSumState], grads: Gradients) -> None:
+        """Refuse buffers that were made for other options, or that a window of fixed length would overflow."""
+        ids = {x.path: x.grad.ids.shape[-1] for x in grads if is_sparse(x.grad) and table_key(x.path) in buffers}
+        lists = {path: x for path in ids if isinstance(x := buffers[table_key(path)], RowBufferState)}
+        sizes = {path: x.row_ids.shape[-1] for path, x in lists.items()}
+        # With `grads_like` the length is fixed, so a buffer of another size either is enough or is refused below.
+        if sizes and self.max_rows and not any(map(is_traced, self.max_rows.values())):
+            for path, wanted in self.of_tables(grads.shapes(), 1).items():
+                if sizes.get(path, wanted) != wanted:
+                    raise ValueError(
+                        f"The state has room for {sizes[path]} ids of {describe(path)}, but max_rows says {wanted}. "
+                        "To resume under another max_rows, use accumax.convert_state(state, tx.init(params))."
+                    )
+        k = self.every_k or 0
+        for path in sorted(sizes, key=lambda path: -ids[path]):
+            if k * ids[path] > sizes[path]:
+                remedy = "" if self.grads_like is None else ", or make grads_like from the largest batch"
+                raise ValueError(
+                    f"max_rows gives {describe(path)} {sizes[path]} ids, too few for every_k={k:.0f} calls of "
+                    f"{ids[path]} each. Use {k * ids[path]:.0f} or more{remedy}."
+                )

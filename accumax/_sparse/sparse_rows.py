@@ -1,6 +1,6 @@
 """`sparse_rows`: run an optimizer on the rows that a gradient touches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -19,8 +19,8 @@ from accumax._sparse.row_sparse import RowSparse, distinct_rows, is_row, is_spar
 from accumax._util.averages import weighted
 from accumax._util.checks import checked_transform
 from accumax._util.dtypes import dtype_of
-from accumax._util.leading_axis import put_rows
-from accumax._util.protocol import states_with
+from accumax._util.leading_axis import put_rows, whole_rows
+from accumax._util.protocol import states_that
 from accumax._util.sharding import initializer, match_type
 from accumax._util.trees import Argument, Path, PyTree, describe, describe_all, flatten_named, is_absent
 
@@ -55,25 +55,25 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
     @initializer
     def init(params: PyTree) -> optax.OptState:
         state = inner.init(params)
-        if states_with(state, "mini_step", "grad_acc", "steps_since_sync"):
+        if states_that(state, lambda x: x.holds_gradients):
             raise ValueError(
                 "sparse_rows(accumulate(...)) would lose gradients, because the rows differ from call to call; so "
-                "would MultiSteps, apply_every, sam or lookahead. Write accumulate(sparse_rows(...), sparse=..., "
-                "max_rows=...), or give that optimizer dense gradients."
+                "would MultiSteps, apply_every, sam or lookahead. Write accumulate(sparse_rows(...), grads_like="
+                "...), or give that optimizer dense gradients."
             )
         return state
 
     def update(
-        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Argument
+        updates: PyTree, state: PyTree, params: PyTree = None, *, made_dense: Collection[Path] = (), **extra: Argument
     ) -> tuple[PyTree, optax.OptState]:
         grads = Gradients(updates, params)
-        tables, given = grads.map(_merged_table), grads.map(lambda leaf: leaf.grad)
+        tables, given = grads.map(lambda leaf: _merged_table(leaf, made_dense)), grads.map(lambda leaf: leaf.grad)
         stored, state_def = jax.tree.flatten(state)
         owners = row_owners(inner, state, grads, tables) if tables else [None] * len(stored)
         weights = {leaf.path: leaf.param for leaf in grads}
         places = {path: [i for i, owner in enumerate(owners) if owner == path] for path in tables}
 
-        def run(rows: Mapping[Path, _Rows]) -> tuple[dict[Path, PyTree], list[Array]]:
+        def run(rows: Mapping[Path, _Touched]) -> tuple[dict[Path, PyTree], list[Array]]:
             """Run `inner` with these rows in place of the tables. Return the updates and the leaves of the state."""
             row_grads = grads.tree(given | {path: x.grad for path, x in rows.items()})
             row_params = None if params is None else grads.tree(weights | {path: x.param for path, x in rows.items()})
@@ -83,7 +83,7 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
             return grads.pick(changes, given), state_def.flatten_up_to(row_state)
 
         touched = {
-            path: _Rows(x.values, gather(weights[path], x), [gather(stored[i], x) for i in places[path]])
+            path: _Touched(x.values, gather(weights[path], x), [gather(stored[i], x) for i in places[path]])
             for path, x in tables.items()
         }
         if tables:
@@ -98,7 +98,7 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
 
         def write(path: Path, rows: RowSparse) -> RowSparse:
             def update_rows(*some: PyTree) -> tuple[PyTree, list[Array]]:
-                changes, results = run(touched | {path: _Rows(*some)})
+                changes, results = run(touched | {path: _Touched(*some)})
                 return changes[path], [results[i] for i in places[path]]
 
             old = [stored[i] for i in places[path]]
@@ -112,26 +112,31 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
             return distinct_rows(rows.ids, values, rows.num_rows)
 
         changes |= {path: write(path, rows) for path, rows in tables.items()}
+        changes |= {path: changes[path].to_dense() for path in tables if not is_sparse(given[path])}
         return grads.tree(changes), state_def.unflatten(new_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _merged_table(leaf: Leaf) -> RowSparse | None:
-    if not is_sparse(leaf.grad):
+def _merged_table(leaf: Leaf, made_dense: Collection[Path]) -> RowSparse | None:
+    """A window with no buffer for a table's rows has `made_dense` its gradient. Its touched rows are those not 0."""
+    if not is_sparse(leaf.grad) and leaf.path not in made_dense:
         return None
     leaf.check_shapes()
-    return merged(leaf.grad)
+    if is_sparse(leaf.grad):
+        return merged(leaf.grad)
+    touched = whole_rows(jnp.any(leaf.grad != 0, axis=range(1, leaf.grad.ndim)))
+    return distinct_rows(jnp.where(touched, jnp.arange(len(touched)), -1), leaf.grad, len(touched))
 
 
-class _Rows(NamedTuple):
+class _Touched(NamedTuple):
     """What an optimizer sees of one table."""
 
     grad: Array
     param: Array | None
     state: list[Array]
 
-    def resized(self, count: int) -> "_Rows":
+    def resized(self, count: int) -> "_Touched":
         return jax.tree.map(lambda x: jnp.zeros_like(x, shape=(count, *x.shape[1:])), self)
 
 
@@ -168,7 +173,7 @@ def row_owners(
         def probe(path: Path, grad: PyTree, param: PyTree) -> PyTree:
             like = (grad.values if is_sparse(grad) else grad) if param is None else param
             if path in tables:
-                return jax.ShapeDtypeStruct((grad.num_rows + more, *grad.shape[1:]), dtype_of(like))
+                return jax.ShapeDtypeStruct((tables[path].num_rows + more, *grad.shape[1:]), dtype_of(like))
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)), like)
 
         return jax.tree.leaves(jax.eval_shape(inner.init, grads.tree({leaf.path: probe(*leaf) for leaf in grads})))

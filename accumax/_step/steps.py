@@ -17,12 +17,12 @@ from accumax._sparse.gradients import Gradients, refuse_overwritten
 from accumax._util.averages import Reduction
 from accumax._util.checks import check_function, checked_transform
 from accumax._util.mesh_axes import Axes
-from accumax._util.protocol import states_with
+from accumax._util.protocol import states_that, traits_of
 from accumax._util.sharding import as_model, trainable
 from accumax._util.trees import Argument, Path, PyTree, flatten_named
-from accumax._window.inner import Applying, Extras, windowed
+from accumax._window.inner import Applying, Extras
 from accumax._window.state import kept_metrics, rounding_seed
-from accumax._window.window import Accumulation
+from accumax._window.window import Accumulation, fixed_length
 
 OVERWRITE_REMEDY = "Use accumax.flax.TrainState, which stores such values as they are."
 
@@ -59,6 +59,8 @@ def apply_gradients(
     """
     checked_transform("tx", tx)
     refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
+    if "weight" in extra:
+        _refuse_unweighted_windows(tx, opt_state, "weight= says that they differ")
     return apply_to_model(tx, grads, opt_state, params, Extras(extra))
 
 
@@ -87,7 +89,7 @@ class Step(Protocol):
     ) -> tuple[PyTree, optax.OptState, GradInfo]: ...
 
 
-def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bool = True) -> Step:
+def make_step(grad_fn: GradFn, tx: optax.GradientTransformation) -> Step:
     """Return a training step that makes nothing the size of the model twice.
 
     It computes::
@@ -105,8 +107,6 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
     Args:
         grad_fn: Any function `(params, batch, ...) -> (grads, GradInfo)`.
         tx: Any transformation.
-        in_place: False leaves the backward pass as JAX made it, and adds its result afterwards. That gives the same
-            numbers up to rounding, and may store one more gradient.
 
     Returns:
         A pure function `(params, opt_state, batch, *args, flush=False, extra_args=None, **grad_fn_keywords)` that
@@ -127,6 +127,8 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
     if isinstance(grad_fn, GradientFunction) and not isinstance(grad_fn, BatchGrad):
         raise TypeError("grad_fn is from module_grad, and takes an NNX module. Use accumax.flax.module_step(grad_fn).")
 
+    sizes: set[int] = set()
+
     def step(
         params: PyTree,
         opt_state: PyTree,
@@ -138,9 +140,9 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation, *, in_place: bo
         **grad_fn_keywords: Argument,
     ) -> tuple[PyTree, optax.OptState, GradInfo]:
         refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
-        update = Update(tx, opt_state, flush, dict(extra_args or {}))
+        update = Update(tx, opt_state, flush, dict(extra_args or {}), sizes)
         if isinstance(grad_fn, BatchGrad):
-            return take_step(GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords), update, in_place)
+            return take_step(GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords), update)
         grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
         if not isinstance(info, GradInfo):
             raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
@@ -156,12 +158,10 @@ class Update(NamedTuple):
     state: PyTree
     flush: ArrayLike
     extra: dict[str, Argument]  # The user's `extra_args`.
+    sizes: set[int]  # Of the batches that this step has been traced for.
 
     def extras(self, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None) -> Extras:
         offered = {"weight": info.weight, "value": info.loss, "flush": self.flush}
-        # Optax's line searches refuse any argument that their `value_fn` does not take.
-        if "value_fn" in self.extra and not states_with(self.state, "tally"):
-            offered = {"value": info.loss}
         offered |= _metrics(self.state, info, aux_reduction)
         return Extras(offered | self.extra, set(offered) - set(self.extra))
 
@@ -169,15 +169,24 @@ class Update(NamedTuple):
 def take_step(
     call: GradCall,
     update: Update,
-    in_place: bool = True,
     operands: Callable[[PyTree, GradInfo], tuple[PyTree, PyTree]] | None = None,
 ) -> tuple[PyTree, optax.OptState, GradInfo]:
     """Return the parameters, the state and the info after one step.
 
     `operands(grads, info)` returns the gradients and the model that the optimizer gets, if they are not the call's.
     """
-    window = window if isinstance(window := windowed(update.tx), Accumulation) else None
-    destination = BatchMean(window.storage.dtype if window else call.options.accumulator_dtype, in_place)
+    window = update.tx.update if type(update.tx.update) is Accumulation else None
+    _check_weights_are_read(call, update)
+    if (
+        window
+        and (dtype := call.options.accumulator_dtype) is not None
+        and jnp.dtype(dtype) != (window.storage.dtype or jnp.float32)
+    ):
+        raise ValueError(
+            f"batch_grad has accumulator_dtype={jnp.dtype(dtype)}, but make_step adds into the sum of the window, "
+            "which has another. Give accumulate the same, or leave it out of batch_grad."
+        )
+    destination = BatchMean(window.storage.dtype if window else call.options.accumulator_dtype)
     if window and _shares_devices(window, call.options.axes):
         sums = window.open_sums(update.state, update.extra)
         seed = jnp.full(update.state.tally.weight_sum.shape, rounding_seed(update.state))  # One for each device.
@@ -190,9 +199,7 @@ def take_step(
         return *apply_to_model(update.tx, grads, update.state, model, extras), info
 
     params, is_shared = trainable(model), bool(call.options.axes)
-    added = window.add(
-        Gradients(grads, params), update.state, extras.given, added=destination.sums, shared_weight=is_shared
-    )
+    added = window.add(Gradients(grads, params), update.state, extras, added=destination.sums, shared_weight=is_shared)
     with jax.named_scope("accumax.window_sum"):
         params, state = window.close(added, Applying(params, update.state))[1]
     return as_model(params, model), state, info
@@ -219,3 +226,22 @@ def _metrics(
                 f"microbatches. Give batch_grad aux_reduction={{{name!r}: {kept[name]!r}}}, or change metrics."
             )
     return {"metrics": {name: x for name, (_, x) in found.items() if name in kept}} if kept else {}
+
+
+def _refuse_unweighted_windows(tx: optax.GradientTransformation, state: optax.OptState, why: str) -> None:
+    if isinstance(tx.update, Accumulation) and fixed_length(tx.update.every_k) == 1:
+        return
+    if not all(traits_of(x).weighs_calls for x in states_that(state, lambda x: x.is_window)):
+        raise ValueError(
+            f"MultiSteps weighs all the calls of a window alike, but {why}, so it would take a mean of means. Use "
+            "accumax.accumulate; accumax.convert_state carries a checkpoint over."
+        )
+
+
+def _check_weights_are_read(call: GradCall, update: Update) -> None:
+    if callable(call.options.mean_over) or call.weights is not None:
+        _refuse_unweighted_windows(update.tx, update.state, "weights= or a mean_over that counts says that they differ")
+    elif len(sizes := update.sizes | {call.size}) > 1:
+        _refuse_unweighted_windows(update.tx, update.state, f"this step has had batches of {sorted(sizes)} examples")
+    if not call.is_ragged:
+        update.sizes.add(call.size)

@@ -16,7 +16,7 @@ from accumax._window.state import AccumulateState
 
 
 def convert_state(
-    opt_state: PyTree, like: optax.OptState, *, call_weight: float = 1, summed: bool = False
+    opt_state: PyTree, like: optax.OptState, *, call_weight: float | None = None, summed: bool = False
 ) -> optax.OptState:
     """Return `opt_state` with the structure, dtypes and sharding of `like`, so that a run goes on under other options.
 
@@ -32,7 +32,7 @@ def convert_state(
             for one when they have no target.
         like: A fresh `tx.init(params)` of the transformation that is to go on. It is not changed.
         call_weight: What each call in the open window of a `MultiSteps` weighed, since that state stores no weights.
-            With `make_step`, it is the `info.weight` of a batch.
+            With `make_step`, it is the `info.weight` of a batch; in a loop that passes no `weight=`, it is 1.
         summed: That `MultiSteps` had `use_grad_mean=False`.
 
     Returns:
@@ -48,11 +48,12 @@ def convert_state(
         >>> float(new.update(3.0, state, weight=32)[0])
         -2.0
     """
-    check_number("call_weight", call_weight, lambda x: 0 < x < np.inf, "Use a finite weight above 0.")
+    if call_weight is not None:
+        check_number("call_weight", call_weight, lambda x: 0 < x < np.inf, "Use a finite weight above 0.")
     found, wanted = _leaves(opt_state), _leaves(like)
     # An outer window goes first, since it renames what is inside it.
     for path in sorted((path[:-2] for path in wanted if path[-2:] == ("last_tally", "weight_sum")), key=len):
-        convert_window(found, wanted, path, float(call_weight), summed)
+        convert_window(found, wanted, path, call_weight, summed)
     rewrap(found, wanted)
     _convert_moments(found, wanted)
     add_and_drop(found, wanted)

@@ -12,11 +12,11 @@ from accumax._util.trees import Path, PyTree, describe
 from accumax._window.state import parse_key
 
 Leaves: TypeAlias = dict[Path, PyTree]
-Rows: TypeAlias = tuple[np.ndarray, np.ndarray]
+_HostRows: TypeAlias = tuple[np.ndarray, np.ndarray]
 """Distinct ids, and the sum of the rows of each."""
 
 
-def convert_window(found: Leaves, wanted: Leaves, root: Path, call_weight: float, summed: bool) -> None:
+def convert_window(found: Leaves, wanted: Leaves, root: Path, call_weight: float | None, summed: bool) -> None:
     """Rewrite the leaves `found` of the window at `root`, so that they have the paths and shapes of the `wanted`."""
     old, new = _under(found, root), _under(wanted, root)
     if ("mini_step",) not in old:
@@ -24,7 +24,13 @@ def convert_window(found: Leaves, wanted: Leaves, root: Path, call_weight: float
     for path in old:
         del found[root + path]
     if ("tally", "weight_sum") not in old:
-        old = _from_multi_steps(old, new, call_weight, summed)
+        if call_weight is None and (calls := int(np.asarray(old["mini_step",]))):
+            raise ValueError(
+                f"{describe(root, 'opt_state')} holds {calls} calls of an open window, and MultiSteps does not store "
+                "what they weighed. Pass call_weight=: the weight= that a call will get, or 1 if it will get none. If "
+                "that MultiSteps had use_grad_mean=False, pass summed=True as well."
+            )
+        old = _from_multi_steps(old, new, float(call_weight or 1), summed)
     is_open = bool(np.asarray(old["mini_step",]) > 0)
     before, after = (np.shape(x["tally", "weight_sum"]) for x in (old, new))  # () or (devices,)
 
@@ -75,7 +81,7 @@ def _from_multi_steps(old: Leaves, new: Leaves, call_weight: float, summed: bool
     return result
 
 
-def _take_rows(old: Leaves, key: str, devices: tuple[int, ...]) -> Rows | None:
+def _take_rows(old: Leaves, key: str, devices: tuple[int, ...]) -> _HostRows | None:
     """Remove what a state has of one table, in a buffer of either kind or in a dense sum, and return its rows."""
     if buffer := {path: old.pop(("rows", key, *path)) for path in _under(old, ("rows", key))}:
         ids, values = np.asarray(buffer["row_ids",]).ravel(), _wide(buffer["row_values",])
@@ -87,7 +93,7 @@ def _take_rows(old: Leaves, key: str, devices: tuple[int, ...]) -> Rows | None:
     return ids, total[ids]
 
 
-def _place_rows(rows: Rows, new: Leaves, key: str, devices: tuple[int, ...], name: str) -> Leaves:
+def _place_rows(rows: _HostRows, new: Leaves, key: str, devices: tuple[int, ...], name: str) -> Leaves:
     """Return the leaves that hold these rows, in the form that the new state has for their table."""
     path = _dense_sum(new, key) or ("rows", key, "row_values")
     if path not in new:
@@ -119,7 +125,7 @@ def _dense_sum(leaves: Leaves, key: str) -> Path | None:
     return next((path for path in leaves if path[0] == "grad_sum" and table_key(path[1:]) == key), None)
 
 
-def _merge(ids: np.ndarray, values: np.ndarray) -> Rows:
+def _merge(ids: np.ndarray, values: np.ndarray) -> _HostRows:
     distinct, places = np.unique(ids[ids >= 0], return_inverse=True)
     sums = np.zeros((len(distinct), *values.shape[1:]), values.dtype)
     np.add.at(sums, places, values[ids >= 0])

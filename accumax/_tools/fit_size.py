@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from accumax._optim.half_precision import MasterWeightsState
 from accumax._optim.quantized import Quantized, can_quantize, quantized_zeros
 from accumax._tools.memory import Intermediate, Memory, bytes_of, format_bytes, measure
 from accumax._util.checks import check_function, static_count
-from accumax._util.protocol import states_with
-from accumax._util.trees import Argument, PyTree, find_nodes
+from accumax._util.protocol import states_that
+from accumax._util.trees import Argument, PyTree, nodes_of
+from accumax._window.state import AccumulateState
 
 _MAX_COMPILES = 6
 _UNITS = {"": 1} | {
@@ -205,11 +208,9 @@ def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
     """Yield each remedy that is worth a twentieth of the peak."""
     uses, params = memory.uses, arguments[0][:1]
     logits = [x for x in memory.largest[:3] if may_be_logits(x, params) and "accumax.chunked" not in x.scopes]
-    moments = [
-        x for state in states_with(arguments, "nu") if hasattr(state, "mu") for x in _arrays(state.nu, Quantized)
-    ]
-    sums = [state.grad_sum for state in states_with(arguments, "grad_sum")]
-    windows = states_with(arguments, "mini_step")
+    moments = [x for state in nodes_of(arguments, optax.ScaleByAdamState) for x in _arrays(state.nu, Quantized)]
+    sums = [state.grad_sum for state in nodes_of(arguments, AccumulateState)]
+    windows = states_that(arguments, lambda x: x.is_window)
     float32_sum = bytes_of(sums, jnp.float32)
     if not windows and uses("accumax.batch_grad") and not uses("accumax.narrow_sum"):
         float32_sum = sum(4 * bytes_of(x) / x.dtype.itemsize for x in _arrays(params))
@@ -231,7 +232,7 @@ def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
         ),
         'Keep the sum of the gradients in bfloat16, with accumulator_dtype="bfloat16"': float32_sum / 2,
         "Drop the float32 copy of the parameters, with accumax.stochastic_rounding for master_weights": bytes_of(
-            [x.master for x in states_with(arguments, "master")]
+            [x.master for x in nodes_of(arguments, MasterWeightsState)]
         ),
         "Keep the parameters in bfloat16, with accumax.stochastic_rounding around the optimizer": (
             bytes_of(params, jnp.float32) / 2 if moments else 0
@@ -247,7 +248,7 @@ def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
 
 
 def _arrays(tree: PyTree, *leaf_types: type) -> list[PyTree]:
-    return find_nodes(tree, lambda x: isinstance(x, (jax.ShapeDtypeStruct, jax.Array, np.ndarray, *leaf_types)))
+    return nodes_of(tree, jax.ShapeDtypeStruct, jax.Array, np.ndarray, *leaf_types)
 
 
 def _share(x: PyTree) -> float:

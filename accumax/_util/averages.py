@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._util.dtypes import dtype_of, is_inexact, wide, widen
-from accumax._util.leading_axis import along_rows, where_rows
+from accumax._util.leading_axis import along_rows
 from accumax._util.xla import zero_if
 
 
@@ -41,23 +41,24 @@ REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 NEUTRAL: dict[Reduction, float] = {"mean": 0, "sum": 0, "max": -jnp.inf, "min": jnp.inf}
 
 
-def counts_in_metric(values: Array, weights: Array) -> Array:
-    """A part of weight 0 has no share in a mean. It has one in the other reductions, unless it is 0/0 or infinite."""
-    return along_rows(weights > 0, values) | jnp.isfinite(values)
+def metric_total(reduction: Reduction, values: Array, weights: Array, counted: Array | bool = True) -> Array:
+    """Combine the values of some parts of the examples, along the leading axis. A mean stays its weighted sum.
 
-
-def reduce_metric(reduction: Reduction, values: Array, weights: Array, only_weighted: bool = False) -> Array:
-    """Reduce over the leading axis, which has an entry for each part of the examples.
-
-    With `only_weighted`, a part of weight 0 never counts.
+    A part of weight 0 has no share in a mean. It has one in the other reductions, unless it is 0/0 or infinite, or is
+    not `counted`.
     """
     if reduction == "mean":
-        return weighted(values, average(weights, weights.sum())).sum(axis=0)
+        return weighted(values, weights).sum(axis=0)
     if is_inexact(values):
         values = widen(values)
         neutral = jnp.full_like(values, NEUTRAL[reduction])
     else:  # Whole numbers have no infinity, but nothing beats their own extreme.
         extreme = {"sum": jnp.zeros_like(values), "max": values.min(axis=0), "min": values.max(axis=0)}[reduction]
         neutral = jnp.broadcast_to(extreme, values.shape)
-    counts = weights > 0 if only_weighted else counts_in_metric(values, weights)
-    return getattr(jnp, reduction)(where_rows(counts, values, neutral), axis=0)
+    counts = along_rows(weights > 0, values) | (along_rows(jnp.asarray(counted), values) & jnp.isfinite(values))
+    return getattr(jnp, reduction)(jnp.where(counts, values, neutral), axis=0)
+
+
+def reduce_metric(reduction: Reduction, values: Array, weights: Array, only_weighted: bool = False) -> Array:
+    """Return the metric of all the parts. With `only_weighted`, a part of weight 0 never counts."""
+    return metric_total(reduction, values, average(weights, weights.sum()), not only_weighted)

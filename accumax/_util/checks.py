@@ -25,16 +25,22 @@ def is_users_file(name: str) -> bool:
 
 
 def warn(message: str) -> None:
-    """Warn, and point at the nearest line that is the user's."""
+    """Warn of a cost, never of a number, and point at the nearest line that is the user's."""
     files = [frame.filename for frame in reversed(traceback.extract_stack())]
     warnings.warn(message, stacklevel=next((i for i, f in enumerate(files, 1) if not f.startswith(_LIBRARIES)), 2))
 
 
-def warn_of_near_misses(who: str, given: Collection[str], known: Collection[str]) -> None:
-    """Optax hands every extra argument to every transformation, so a misspelt one is not an error by itself."""
-    for name in set(given) - set(known):
-        for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-            warn(f"{who} does not read {name}=. If you meant {meant}=, correct the name.")
+def refuse_near_misses(who: str, given: Collection[str], read: Collection[str]) -> None:
+    """Refuse what looks like a misspelling of a keyword that was not given.
+
+    Optax hands every extra argument to every transformation, so an unknown one is not an error by itself.
+    """
+    for name in set(given) - set(read):
+        for meant in difflib.get_close_matches(name, set(read) - set(given), n=1, cutoff=0.8):
+            raise ValueError(
+                f"{who} does not read {name}=. If you meant {meant}=, correct the name. If it is for another "
+                f"transformation, pass {meant}= as well."
+            )
 
 
 def is_traced(value: object) -> bool:

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from accumax._util.trees import PyTree
+
 Shaped: TypeAlias = ArrayLike | jax.ShapeDtypeStruct
 """An array, or the type of one."""
 
@@ -86,3 +88,22 @@ def abs_squared(x: Array) -> Array:
 def is_usable_factor(factor: Array) -> Array:
     """Return whether a `rescale_grad` lets its gradient count. A loss scaler reports overflow by 0 or NaN."""
     return jnp.isfinite(factor) & (factor != 0)
+
+
+def check_sum_dtype(dtype: DTypeLike | None) -> None:
+    check_storage_dtype("accumulator_dtype", dtype)
+    if dtype is not None and (largest := float(jnp.finfo(dtype).max)) < 1e30:
+        raise ValueError(
+            f"accumulator_dtype={jnp.dtype(dtype)} overflows once a sum of gradients passes {largest:,.0f}. Use "
+            "bfloat16, or leave accumulator_dtype out."
+        )
+
+
+def check_full_precision(name: str, setting: PyTree) -> None:
+    """Refuse a setting of half precision, in which a `b2` of 0.999 is 1."""
+    for x in jax.tree.leaves(setting):
+        if hasattr(x, "dtype") and is_narrow(x):
+            raise ValueError(
+                f"{name} has been rounded to {x.dtype}, as optax.inject_hyperparams does beside half-precision "
+                "parameters. Give that hyperparam_dtype=jnp.float32, or pass a Python number."
+            )

@@ -2,16 +2,31 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 from jax.tree_util import Partial
 
-from accumax._optim.packed import Packed, is_packed
 from accumax._util.dtypes import is_inexact
+from accumax._util.packed_layout import Layout
 from accumax._util.trees import Path, PyTree, describe, describe_all, flatten_named, is_absent, prefixes
 
 Mask = PyTree | Callable[[PyTree], PyTree]
+
+
+class Buffers:
+    """The part of a `Packed` that options need: its buffers, and where each tensor lies in them."""
+
+    def __init__(self, layout: Layout, buffers: Sequence[PyTree]) -> None:
+        self._layout = layout
+        self._buffers = tuple(buffers)
+
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], Layout]:
+        return self._buffers, self._layout
+
+
+def is_packed(node: object) -> TypeGuard[Buffers]:
+    return isinstance(node, Buffers)
 
 
 class Holder(NamedTuple):
@@ -31,7 +46,7 @@ class Tensors:
         self._params = params
         self.holders: list[Holder] = []
         self._optional: list[Path] = []  # Absent nodes and empty packed tensors: an option may name them or not.
-        for path, node in flatten_named(params, Packed)[0].items():
+        for path, node in flatten_named(params, Buffers)[0].items():
             if is_packed(node):
                 self._add_packed(path, node)
             elif is_absent(node):
@@ -40,7 +55,7 @@ class Tensors:
             else:
                 self.holders.append(Holder(path, node, [path]))
 
-    def _add_packed(self, path: Path, packed: Packed) -> None:
+    def _add_packed(self, path: Path, packed: Buffers) -> None:
         buffers, layout = packed.tree_flatten()
         for buffer, data in zip(layout.buffers, buffers, strict=True):
             members = [layout.tensors[i] for i in buffer.members]
@@ -86,33 +101,38 @@ class Tensors:
         return {path: list(map(bool, values)) for path, values in self.spread(name, mask).items()}
 
 
+def marked_paths(name: str, option: str | Mask, tree: PyTree, root: str = "batch") -> list[Path]:
+    """Return the leaves that a regular expression or a mask marks. To mark none is an error."""
+    tensors = Tensors(tree)
+    if isinstance(option, str):
+        try:
+            pattern = re.compile(option)
+        except re.error as error:
+            raise ValueError(f"{name}={option!r} is not a regular expression ({error}). Use re.escape.") from None
+        marks = {x.path: [bool(pattern.search("/".join(path))) for path in x.tensors] for x in tensors.holders}
+    else:
+        marks = tensors.spread_mask(name, option)
+    if not (marked := [x for x in tensors.holders if any(marks[x.path])]):
+        paths, what = [path for x in tensors.holders for path in x.tensors], "parameter" if root == "params" else "leaf"
+        raise ValueError(f"{name}={option!r} matches no {what}. Name some of {describe_all(paths, root)}.")
+    for holder in marked:
+        if holder.packed:
+            raise ValueError(
+                f"{name}={option!r} marks a tensor in the Packed at {describe(holder.path[:-1], root)}, but a buffer "
+                "has no rows. Keep tables beside the packed tree."
+            )
+    return [x.path for x in marked]
+
+
 def find_tables(sparse: str | Mask | None, params: PyTree, name: str = "sparse") -> list[Path]:
     """Return the paths of the leaves that `sparse=` marks."""
     if sparse is None:
         return []
-    tensors = Tensors(params)
-    if isinstance(sparse, str):
-        try:
-            pattern = re.compile(sparse)
-        except re.error as error:
-            raise ValueError(f"{name}={sparse!r} is not a regular expression ({error}). Use re.escape.") from None
-        marks = {x.path: [bool(pattern.search("/".join(path))) for path in x.tensors] for x in tensors.holders}
-    else:
-        marks = tensors.spread_mask("sparse", sparse)
-
-    tables = [holder for holder in tensors.holders if any(marks[holder.path])]
-    if not tables:
-        paths = [path for holder in tensors.holders for path in holder.tensors]
-        raise ValueError(f"{name}={sparse!r} matches no parameter. Name a table among {describe_all(paths, 'params')}.")
-    for table in tables:
-        if table.packed:
+    paths, leaves = marked_paths(name, sparse, params, "params"), flatten_named(params)[0]
+    for path in paths:
+        if not (is_inexact(leaves[path]) and jax.typeof(leaves[path]).ndim):
             raise ValueError(
-                f"{name}={sparse!r} marks a tensor in the Packed at {describe(table.path[:-1])}, but a buffer has no "
-                "rows. Keep tables beside the packed tree."
+                f"{name}={sparse!r} marks {describe(path)}, which is {jax.typeof(leaves[path])} and not a table of "
+                "floating rows. Leave it out of sparse=."
             )
-        if not (is_inexact(table.leaf) and jax.typeof(table.leaf).ndim):
-            raise ValueError(
-                f"{name}={sparse!r} marks {describe(table.path)}, which is {jax.typeof(table.leaf)} and not a table "
-                "of floating rows. Leave it out of sparse=."
-            )
-    return [table.path for table in tables]
+    return paths

@@ -1,67 +1,91 @@
-"""What a transformation must know of the transformations inside it and around it."""
+"""How transformations know of each other, and all that accumax knows of foreign ones.
 
-import re
-import traceback
+A chain or a wrapper hides its members, but not their states. So a state that matters to the transformations around it
+says why in a property `traits`. For the states of Optax's own transformations, this file says it.
+"""
+
+import itertools
 from collections.abc import Callable, Collection, Mapping
-from typing import TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import optax
 
-from accumax._util.dtypes import dtype_of, is_narrow
-from accumax._util.trees import Argument, PyTree, find_nodes
+from accumax._util.dtypes import check_full_precision, is_narrow
+from accumax._util.trees import Argument, PyTree, find_nodes, nodes_of
 
 Result = TypeVar("Result")
 
 
-def states_with(state: optax.OptState, *fields: str) -> list[PyTree]:
-    """Return the outermost parts of a state that have any of these fields."""
-    return find_nodes(state, lambda node: isinstance(node, tuple) and any(hasattr(node, name) for name in fields))
+class Traits(NamedTuple):
+    holds_gradients: bool = False  # It keeps the gradients, or the updates, of earlier calls for a later one.
+    is_window: bool = False  # It runs an inner transformation once for several calls, which it counts in `mini_step`.
+    weighs_calls: bool = False  # It needs `weight=` and `flush=`, and undoes `rescale_grad=`.
+    why_outermost: str = ""  # It cannot work inside `{wrapper}`.
 
 
-def refuse_outermost_inside(wrapper: str, inner_state: optax.OptState) -> None:
-    """Refuse a transformation that works only outside all wrappers. The class of its state says so, and why."""
-    for state in states_with(inner_state, "why_outermost"):
-        raise ValueError(state.why_outermost.format(wrapper=wrapper))
+@runtime_checkable
+class DeclaresTraits(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+
+_FOREIGN = {
+    optax.MultiStepsState: Traits(holds_gradients=True, is_window=True),
+    **dict.fromkeys((optax.ApplyEvery, optax.LookaheadState, optax.contrib.SAMState), Traits(holds_gradients=True)),
+}
+
+
+def traits_of(node: object) -> Traits:
+    if not isinstance(node, tuple):
+        return Traits()
+    return node.traits if isinstance(node, DeclaresTraits) else _FOREIGN.get(type(node), Traits())
+
+
+def states_that(state: optax.OptState, holds: Callable[[Traits], object]) -> list[PyTree]:
+    """Return the outermost parts of a state whose traits are such."""
+    return find_nodes(state, lambda node: bool(holds(traits_of(node))))
+
+
+def check_inner_state(wrapper: str, state: optax.OptState) -> None:
+    """Refuse the fresh state of a transformation that would go wrong inside a wrapper."""
+    for found in states_that(state, lambda x: x.why_outermost):
+        raise ValueError(traits_of(found).why_outermost.format(wrapper=wrapper))
+    check_injected_settings(state)
+
+
+def check_injected_settings(state: optax.OptState) -> None:
+    for found in nodes_of(state, optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState):
+        for name, value in found.hyperparams.items():
+            if name != "learning_rate":
+                check_full_precision(name, value)
 
 
 def call_with_extras(
     update: Callable[..., Result], state: optax.OptState, extra: Mapping[str, Argument], offered: Collection[str]
 ) -> Result:
-    """Return `update(**extra)`, less those of the `offered` arguments that it refuses.
+    """Return `update(**extra)`, less the fewest of the `offered` arguments that it takes to be accepted.
 
-    accumax offers `weight`, `value` and `flush` unasked. The convention is to ignore what one does not use, but
-    `optax.contrib.sam` does not follow it, and a chain hides the signatures of its members. So only a call can tell.
+    accumax offers some arguments unasked, such as `weight` and `value`. The convention is to ignore what one does not
+    use, but `optax.contrib.sam` and the line searches do not follow it, and a chain hides the signatures of its
+    members. So only a call can tell.
     """
-    try:
-        return update(**extra)
-    except TypeError as error:
-        refused = re.search(r"got an unexpected keyword argument '(\w+)'", str(error))
-        if refused and refused[1] in offered and refused[1] in extra:
-            if refused[1] in ("weight", "flush") and states_with(state, "tally"):
-                raise TypeError(
-                    f"A transformation refuses {refused[1]}=, which the accumulate beside it or inside it needs. "
-                    "Put that transformation inside accumulate."
-                ) from error
-            return call_with_extras(update, state, {k: v for k, v in extra.items() if k != refused[1]}, offered)
-        if "cond branches" in str(error) and re.search("b?float16", str(error)):
-            raise TypeError(
-                "A wrapper such as optax.apply_if_finite needs its inner optimizer to keep its dtypes, but float32 "
-                "gradients widen the half-precision state of a stock one. Wrap that optimizer in "
-                "accumax.master_weights, or use accumax.adamw."
-            ) from error
-        raise
-
-
-def as_wrapper_needs(updates: PyTree, grads: PyTree) -> PyTree:
-    """Return the float32 updates of half-precision gradients, rounded if a wrapper can take no others.
-
-    Optax's conditional wrappers, such as `apply_if_finite`, run their inner transformation in one branch of a
-    `lax.cond` whose other branch has the gradients' dtypes. Nothing but the call stack shows that one is around us.
-    """
-    if not any(map(is_narrow, jax.tree.leaves(grads))):
-        return updates
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    if optax.apply_if_finite.__module__ not in callers:
-        return updates
-    return jax.tree.map(lambda u, g: u.astype(dtype_of(g)) if is_narrow(g) else u, updates, grads)
+    needed = ("weight", "flush") if states_that(state, lambda x: x.weighs_calls) else ()
+    optional = [name for name in extra if name in offered and name not in needed]
+    errors = []
+    for count in range(len(optional) + 1):
+        for left_out in itertools.combinations(optional, count):
+            try:
+                return update(**{name: x for name, x in extra.items() if name not in left_out})
+            except TypeError as error:
+                errors.append(error)
+    if needed:
+        errors[0].add_note(
+            "If a transformation refuses the weight= or flush= that accumulate needs, put it inside that."
+        )
+    if nodes_of(state, optax.ApplyIfFiniteState) and any(map(is_narrow, jax.tree.leaves(state))):
+        errors[0].add_note(
+            "optax.apply_if_finite needs its inner optimizer to keep its dtypes, but float32 gradients widen the "
+            "half-precision state of a stock one. Wrap that optimizer in accumax.master_weights, or use accumax.adamw."
+        )
+    raise errors[0]

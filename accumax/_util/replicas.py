@@ -13,10 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from accumax._sparse.gradients import Gradients
-from accumax._sparse.row_sparse import RowSparse, is_sparse, sum_over_devices
 from accumax._util.checks import check_scalar
-from accumax._util.leading_axis import where_rows, whole_rows
+from accumax._util.leading_axis import where_rows
 from accumax._util.mesh_axes import (
     Axes,
     Spec,
@@ -33,12 +31,10 @@ from accumax._util.trees import Path, PyTree, describe
 
 Result = TypeVar("Result")
 
-_OVER_DEVICES = {"max": lax.pmax, "min": lax.pmin}
-
 
 @dataclasses.dataclass(frozen=True)
 class Replicas:
-    """Makes the arrays that hold sums, computes on each device's own, and adds them up."""
+    """Makes the arrays that hold sums, and computes on each device's own."""
 
     axes: Axes
 
@@ -104,18 +100,6 @@ class Replicas:
         """Return whether a flag is set on every device."""
         return jnp.all(flag if are_unbound(self.axes) else gather_all(jnp.ravel(flag), self.axes))
 
-    def pool(self, sums: PyTree, scalars: PyTree, reductions: PyTree) -> tuple[PyTree, PyTree]:
-        """Add up every device's sums, and reduce its scalars, in what XLA joins into one all-reduce."""
-        # XLA joins all-reduces only if they have one dtype, so the counts are summed as floats like the weights.
-        wide = jax.tree.map(lambda x: x.astype(jax.tree.leaves(scalars)[0].dtype), scalars)
-        if are_unbound(self.axes):
-            sums = jax.tree.map(_sum_of_entries, sums, is_leaf=is_sparse)
-            pooled = jax.tree.map(lambda x, how: getattr(jnp, how)(x), wide, reductions)
-        else:
-            sums = sum_over_devices(jax.tree.map(lambda x: x[0], sums), self.axes)
-            pooled = jax.tree.map(lambda x, how: _OVER_DEVICES.get(how, lax.psum)(x[0], self.axes), wide, reductions)
-        return sums, jax.tree.map(lambda x, like: x.astype(like.dtype), pooled, scalars)
-
     def check_state(self, scalar: Array) -> None:
         """Refuse a state that was made for other devices, or that `shard_map` has not cut up."""
         outside = are_unbound(self.axes)
@@ -128,23 +112,7 @@ class Replicas:
                 "use accumax.convert_state."
             )
 
-    def check_own_gradients(self, grads: Gradients) -> None:
-        """Refuse a gradient that JAX has already summed over devices: it would count once for each."""
-        for leaf in grads:
-            if leaf.is_trained and not set(self.axes) <= varying_axes(leaf.grad):
-                raise ValueError(
-                    f"{describe_axes(self.axes)} needs each device's own gradient, but {describe(leaf.path, 'grads')} "
-                    "is not varying along it. Give batch_grad the same axis_name and join the two with make_step. Or, "
-                    "inside jax.shard_map, differentiate with respect to jax.lax.pcast(params, axis_name, "
-                    "to='varying'). If the gradient is reduced already (batch_grad(axis_name=...), pmap, "
-                    "check_vma=False), leave axis_name out."
-                )
-
     def check_flush(self, flush: ArrayLike) -> None:
         check_scalar("flush", flush)
         if varying_axes(flush) & set(self.axes):
             raise ValueError(f"flush is varying along {describe_axes(self.axes)}. Pass the same flush to every device.")
-
-
-def _sum_of_entries(x: Array | RowSparse) -> Array | RowSparse:
-    return RowSparse(x.ids, whole_rows(x.values), x.num_rows) if isinstance(x, RowSparse) else x.sum(axis=0)

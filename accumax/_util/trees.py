@@ -84,6 +84,11 @@ def find_nodes(tree: PyTree, matches: Callable[[PyTree], bool]) -> list[PyTree]:
     return [node for node in jax.tree.leaves(tree, matches) if matches(node)]
 
 
+def nodes_of(tree: PyTree, *types: type) -> list[PyTree]:
+    """Return the outermost nodes that have one of these types."""
+    return find_nodes(tree, lambda node: isinstance(node, types))
+
+
 def is_instance_of(node: object, package: str, *names: str) -> bool:
     """Like `isinstance`, for classes of a package that accumax does not import."""
     return any(cls.__name__ in names and cls.__module__.startswith(package) for cls in type(node).__mro__)

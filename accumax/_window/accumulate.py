@@ -6,18 +6,17 @@ from typing import Literal
 import optax
 from jax.typing import DTypeLike
 
-from accumax._sparse.row_buffers import Capacity, MaxRows
+from accumax._sparse.row_buffers import Capacity
 from accumax._util.averages import Reduction
 from accumax._util.checks import check_choice, checked_transform, static_count
-from accumax._util.dtypes import check_storage_dtype
+from accumax._util.dtypes import check_sum_dtype
 from accumax._util.mesh_axes import AxisName, as_axes
-from accumax._util.per_tensor import Mask
 from accumax._util.replicas import Replicas
 from accumax._util.sharding import initializer
 from accumax._util.trees import PyTree
 from accumax._window.gate import Gate
 from accumax._window.state import check_metrics
-from accumax._window.sums import Storage, warn_of_overflow
+from accumax._window.sums import Storage
 from accumax._window.window import Accumulation, EveryK, check_every_k, fixed_length
 
 
@@ -29,8 +28,7 @@ def accumulate(
     accumulator_dtype: DTypeLike | None = None,
     skip_nonfinite: bool = False,
     gate: Gate = "auto",
-    sparse: str | Mask | None = None,
-    max_rows: MaxRows | None = None,
+    max_rows: Mapping[str, int] | None = None,
     axis_name: AxisName | None = None,
     metrics: Mapping[str, Reduction] | None = None,
     grads_like: PyTree = None,
@@ -58,16 +56,15 @@ def accumulate(
         skip_nonfinite: Give weight 0 to a batch whose gradient holds NaN or infinity.
         gate: `"loop"` runs `inner` only when a window closes. `"select"` has no branch: it runs `inner` on every call
             and drops the result. Both give the same numbers and state. `"auto"`, the default, chooses `"loop"`.
-        sparse: Tables whose `RowSparse` gradients are kept as rows: a regular expression to search for in each
-            `/`-joined path, or a mask. Other `RowSparse` gradients are added into a dense sum.
-        max_rows: With `sparse`, the ids that a window holds for each table (on each device), duplicates included.
-            A dict `{pattern: rows}` gives each table the size of the first pattern that matches it, and needs no
-            `sparse`.
+        max_rows: A dict `{pattern: ids}` of the tables whose `RowSparse` gradients are kept as rows. A pattern is a
+            regular expression to search for in each `/`-joined path, and the first that matches a table gives the ids
+            that a window holds of it (on each device), duplicates included. Other `RowSparse` gradients are added into
+            a dense sum.
         axis_name: Keep a sum on each device and reduce over this mesh axis once a window. Use it through `make_step`
             with a `batch_grad` of the same `axis_name`, or inside `shard_map`.
         metrics: Scalars for `last_window` to report, each with how the calls of a window combine: `"mean"` (by
             their weights), `"sum"`, `"max"` or `"min"`.
-        grads_like: `jax.eval_shape(grad_fn, params, batch)[0]`, in place of `sparse` and `max_rows`. Each `RowSparse`
+        grads_like: `jax.eval_shape(grad_fn, params, batch)[0]`, in place of `max_rows`. Each `RowSparse`
             in it gets room for `every_k` such gradients, so `every_k` must be fixed. With `axis_name`, it is the
             gradient of all devices together.
 
@@ -87,13 +84,12 @@ def accumulate(
         check_every_k("every_k", every_k)
     check_choice("reduction", reduction, ("mean", "sum"))
     check_choice("gate", gate, ("auto", "loop", "select"))
-    check_storage_dtype("accumulator_dtype", accumulator_dtype)
-    warn_of_overflow(accumulator_dtype)
+    check_sum_dtype(accumulator_dtype)
     check_metrics({} if metrics is None else metrics)
-    capacity = Capacity(sparse, max_rows, grads_like, fixed_length(every_k))
+    capacity = Capacity(max_rows, grads_like, fixed_length(every_k))
     storage = Storage(Replicas(as_axes(axis_name)), accumulator_dtype, capacity)
     accumulation = Accumulation(inner, every_k, storage, reduction, skip_nonfinite, gate, dict(metrics or {}))
-    return optax.GradientTransformationExtraArgs(initializer(accumulation.init), accumulation.update)
+    return optax.GradientTransformationExtraArgs(initializer(accumulation.init), accumulation)
 
 
 def accumulation_steps(simulated_batch_size: int, batch_size: int, num_replicas: int = 1) -> int:

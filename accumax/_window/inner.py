@@ -1,20 +1,27 @@
-"""The two uses of a transformation: `update` returns its updates, and `apply_gradients` applies them."""
+"""Calling the transformation inside a window or a step: for its updates, or for the parameters that they give."""
 
 import abc
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 
+from accumax._jaxpr.flow import Flow, facts_of_leaves
+from accumax._jaxpr.interpreter import try_trace
+from accumax._jaxpr.run_if import run_if
 from accumax._sparse.gradients import Gradients
-from accumax._sparse.row_sparse import is_sparse, merged
-from accumax._util.checks import known, warn
-from accumax._util.protocol import call_with_extras, states_with
+from accumax._sparse.row_sparse import RowSparse, is_sparse, map_values, merged
+from accumax._util.checks import check_scalar, known
+from accumax._util.dtypes import is_usable_factor, scalar_as, widen
+from accumax._util.protocol import call_with_extras, check_injected_settings, states_that
 from accumax._util.sharding import match_type, match_types
-from accumax._util.trees import Argument, PyTree, is_absent
+from accumax._util.trees import Argument, PyTree, is_absent, is_parameter, nodes_of
 from accumax._window.gate import Updates
+from accumax._window.state import AccumulateState
 
 
 class Extras(NamedTuple):
@@ -22,6 +29,9 @@ class Extras(NamedTuple):
 
     given: Mapping[str, Argument]
     offered: Collection[str] = ()  # Those that the user did not ask for, and that a transformation may refuse.
+
+    def offering(self, **offers: Argument) -> "Extras":
+        return Extras({**self.given, **offers}, {*self.offered, *offers})
 
 
 class Updating(NamedTuple):
@@ -47,9 +57,14 @@ class Applying(NamedTuple):
 
     def run(self, tx: optax.GradientTransformation, grads: PyTree, extras: Extras) -> "Applying":
         """Return the parameters and the state after one call of any transformation, with the types that they had."""
-        if window := windowed(tx):
-            return window.call(Gradients(grads, self.params), self, extras)[1]
-        updates, state = _update(tx, grads, self.state, self.params, extras)
+        if isinstance(tx.update, WindowUpdate):
+            return tx.update.call(Gradients(grads, self.params), self, extras)[1]
+        if "rescale_grad" in extras.given.keys() - extras.offered and not nodes_of(self.state, AccumulateState):
+            return self._run_rescaled(tx, grads, extras)
+        # Here nothing else can read an argument, as another member of a chain might. The user need not know whether
+        # those that describe the batch are of use.
+        asked = extras.given.keys() - extras.offered - {"weight", "value", "flush", "rescale_grad"}
+        updates, state = _update(tx, grads, self.state, self.params, extras, must_read=asked)
         leaves = Gradients(updates, self.params)
         moved = {
             path: match_type(optax.apply_updates(x, u), x)
@@ -57,6 +72,17 @@ class Applying(NamedTuple):
             if not is_absent(u) and x is not None
         }
         return Applying(leaves.replace(self.params, moved), state)
+
+    def _run_rescaled(self, tx: optax.GradientTransformation, grads: PyTree, extras: Extras) -> "Applying":
+        """Undo a loss scale before any member of a chain sees the gradient, or skip the step, as a window would."""
+        check_scalar("rescale_grad", factor := extras.given["rescale_grad"])
+        grads = map_values(lambda x: widen(x) * scalar_as(factor, widen(x).dtype), grads)
+        return run_if(
+            is_usable_factor(jnp.asarray(factor)),
+            lambda use: use.run(tx, grads, extras.offering(rescale_grad=1)),
+            self,
+            select=not nodes_of(grads, RowSparse),  # That would cost the whole of a table.
+        )
 
     def run_inner(
         self, inner: optax.GradientTransformation, grads: Gradients, window: Updates, extras: Extras
@@ -70,31 +96,66 @@ class Applying(NamedTuple):
 Use = TypeVar("Use", bound=Updating | Applying)
 
 
-class Windowed(abc.ABC):
-    """A transformation with a gate. `apply_gradients` recognises it by its `update`, which is a method of it."""
+class WindowUpdate(abc.ABC):
+    """The `update` of a window, which can take the parameters through its gate."""
 
     @abc.abstractmethod
     def call(self, grads: Gradients, use: Use, extras: Extras) -> tuple[Updates, Use]:
         """Take one more gradient."""
 
-
-def windowed(tx: optax.GradientTransformation) -> Windowed | None:
-    owner = getattr(tx.update, "__self__", None)
-    return owner if isinstance(owner, Windowed) else None
+    def __call__(
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Argument
+    ) -> tuple[PyTree, optax.OptState]:
+        grads = Gradients(updates, params)
+        results, (state,) = self.call(grads, Updating(state), Extras(extra))
+        return grads.tree(results), state
 
 
 def _update(
-    tx: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree, extras: Extras
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extras: Extras,
+    must_read: Collection[str] = (),
 ) -> tuple[PyTree, PyTree]:
-    is_optax_window = isinstance(getattr(tx.update, "__self__", None), optax.MultiSteps)
-    if is_optax_window and known(extras.given.get("flush", False)) != 0:
-        warn("optax.MultiSteps ignores flush=, so its window stays open. Use accumax.MultiSteps or accumax.accumulate.")
     # A line search takes the gradient a second time. Inside a window it must be the window's, which is given there.
-    if "value_fn" in extras.given and "grad" not in extras.given and not states_with(state, "mini_step"):
-        extras = Extras({**extras.given, "grad": grads}, {*extras.offered, "grad"})
-    update = functools.partial(optax.with_extra_args_support(tx).update, grads, state, params)
-    updates, new_state = call_with_extras(update, state, *extras)
+    if "value_fn" in extras.given and "grad" not in extras.given and not states_that(state, lambda x: x.is_window):
+        extras = extras.offering(grad=grads)
+
+    def update(**changed: Argument) -> tuple[PyTree, PyTree]:
+        call = functools.partial(optax.with_extra_args_support(tx).update, grads, state, params)
+        return call_with_extras(call, state, {**extras.given, **changed}, extras.offered)
+
+    check_injected_settings(state)
+    for name in must_read:
+        if not any(_depend_on(update, name, extras.given[name]) or [True]):
+            raise ValueError(f"No transformation reads {name}=. Correct the name, or leave it out.")
+    if known(extras.given.get("flush", False)) != 0 and _counters(state):
+        closed = _depend_on(lambda flush: _counters(update(flush=flush)[1]), "flush", True)
+        if not all(closed):
+            raise ValueError(
+                "optax.MultiSteps ignores flush=, so its window would stay open. Use accumax.MultiSteps, which has "
+                "the same state, or accumax.accumulate."
+            )
+    updates, new_state = update()
     return updates, match_types(new_state, state)
+
+
+def _counters(state: optax.OptState) -> list[Array]:
+    """Return the calls in each open window of a `MultiSteps`. Only what it does tells Optax's from accumax's."""
+    return [x.mini_step for x in nodes_of(state, optax.MultiStepsState)]
+
+
+def _depend_on(fn: Callable[..., PyTree], name: str, value: Argument) -> list[bool]:
+    """Return which results of a function depend on its keyword. If that cannot be traced, the list is empty."""
+    if not jax.tree.leaves(value) or not all(is_parameter(value)):
+        return []
+    if (traced := try_trace(lambda value: fn(**{name: value}), value)) is None:
+        return []
+    if any(eqn.effects for eqn in traced.program.eqns):  # It may be printed or logged.
+        return []
+    return list(map(bool, Flow(traced.program, facts_of_leaves(value, name)).outputs))
 
 
 def _with_structure_of(old: PyTree, new: PyTree) -> PyTree:

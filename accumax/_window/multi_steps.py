@@ -1,4 +1,4 @@
-"""`MultiSteps`: Optax's class and state, behind the gate."""
+"""`MultiSteps`: Optax's class, whose state is a view of a window."""
 
 import dataclasses
 from typing import Self
@@ -9,19 +9,29 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from accumax._sparse.gradients import Gradients, Leaf, refuse_overwritten
-from accumax._util.averages import add_weighted
-from accumax._util.checks import check_scalar, checked_transform, warn
-from accumax._util.dtypes import check_storage_dtype, dtype_of, is_inexact, storage_dtype, wide
-from accumax._util.protocol import refuse_outermost_inside
+from accumax._sparse.gradients import Gradients, Leaf
+from accumax._sparse.row_buffers import Capacity
+from accumax._util.checks import check_scalar, checked_transform
+from accumax._util.dtypes import (
+    check_storage_dtype,
+    check_sum_dtype,
+    dtype_of,
+    is_inexact,
+    is_usable_factor,
+    scalar_as,
+    scalar_dtype,
+    storage_dtype,
+    wide,
+)
+from accumax._util.replicas import Replicas
 from accumax._util.sharding import initializer, match_type
 from accumax._util.trees import Argument, PyTree, is_absent
 from accumax._util.xla import zero_if
-from accumax._window.gate import Updates, gated
-from accumax._window.inner import Extras, Updating, Use, Windowed
-from accumax._window.state import has_updated
-from accumax._window.sums import warn_of_missing_gradients, warn_of_overflow
-from accumax._window.window import EveryK, check_every_k, fixed_length, window_is_full
+from accumax._window.gate import Updates
+from accumax._window.inner import Extras, Use
+from accumax._window.state import AccumulateState, AnyTally, empty_tally, has_updated
+from accumax._window.sums import Storage
+from accumax._window.window import Accumulation, EveryK, OpenWindow, check_every_k, fixed_length
 
 
 @jax.tree_util.register_static
@@ -37,7 +47,7 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
         every_k_schedule: Calls in a window: an int, an array, or a schedule of the update count.
         use_grad_mean: If false, `opt` gets the sum.
         should_skip_update_fn: As in Optax: a call that it rejects is as if never made.
-        accumulator_dtype: The dtype of the running mean.
+        accumulator_dtype: The dtype of the running mean. One of half precision is rounded stochastically.
 
     Examples:
         >>> tx = MultiSteps(optax.sgd(1.0), every_k_schedule=2)
@@ -47,7 +57,7 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
         (-2.0, True)
     """
 
-    _mean: "_RunningMean"
+    _window: "_RunningMean"
 
     def __new__(
         cls,
@@ -60,20 +70,23 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
         opt = checked_transform("opt", opt)
         check_every_k("every_k_schedule", every_k_schedule)
         check_storage_dtype("accumulator_dtype", accumulator_dtype)
-        warn_of_overflow(None if use_grad_mean else accumulator_dtype)
-        _warn_of_rounding(accumulator_dtype, fixed_length(every_k_schedule))
-        mean = _RunningMean(opt, every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype)
-        self = super().__new__(cls, initializer(mean.init), mean.update)
-        self._mean = mean
+        check_sum_dtype(None if use_grad_mean else accumulator_dtype)  # A mean is no larger than its terms.
+        storage = Storage(Replicas(()), accumulator_dtype, Capacity(every_k=fixed_length(every_k_schedule)))
+        window = _RunningMean(
+            opt, every_k_schedule, storage, "sum", use_grad_mean=use_grad_mean, should_skip=should_skip_update_fn
+        )
+        self = super().__new__(cls, initializer(window.init), window)
+        self._window = window
         return self
 
     def __getnewargs__(self) -> tuple[Argument, ...]:
-        return tuple(vars(self._mean).values())
+        window = self._window
+        return window.inner, window.every_k, window.use_grad_mean, window.should_skip, window.storage.dtype
 
     @property
     def inner_opt(self) -> optax.GradientTransformationExtraArgs:
         """The wrapped transformation."""
-        return self._mean.opt
+        return self._window.inner
 
     def has_updated(self, state: optax.OptState) -> Array:
         """Return whether the last call that counted closed a window."""
@@ -84,13 +97,19 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
         return optax.GradientTransformationExtraArgs(self.init, self.update)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _RunningMean(Windowed):
-    opt: optax.GradientTransformationExtraArgs
-    every_k: EveryK
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _RunningMean(Accumulation):
+    """A window whose sum is the mean so far: the n-th call adds an n-th of its gradient's difference from that."""
+
     use_grad_mean: bool
     should_skip: optax.ShouldSkipUpdateFunction | None
-    dtype: DTypeLike
+
+    def init(self, params: PyTree) -> optax.OptState:
+        inner_state = self._init_inner("MultiSteps", params)
+        mini_step, gradient_step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        acc_grads = jax.tree.map(lambda x: jnp.zeros_like(x, storage_dtype(self.storage.dtype, x)), params)
+        _, skip_state = self._decide_skip(self.should_skip and optax.tree.zeros_like(params), gradient_step, params)
+        return optax.MultiStepsState(mini_step, gradient_step, inner_state, acc_grads, skip_state)
 
     def _decide_skip(self, grads: PyTree, gradient_step: Array, params: PyTree) -> tuple[Array, PyTree]:
         skips, skip_state = (False, ()) if self.should_skip is None else self.should_skip(grads, gradient_step, params)
@@ -98,76 +117,49 @@ class _RunningMean(Windowed):
             raise ValueError(f"should_skip_update_fn returned {jax.typeof(skips)}. It must return a boolean scalar.")
         return jnp.asarray(skips), skip_state
 
-    def init(self, params: PyTree) -> optax.MultiStepsState:
-        refuse_overwritten(
-            "MultiSteps", params, "Keep that collection out of the optimizer, as Flax's TrainState does."
-        )
-        inner_state = self.opt.init(params)
-        refuse_outermost_inside("MultiSteps", inner_state)
-        mini_step, gradient_step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        acc_grads = jax.tree.map(lambda x: jnp.zeros_like(x, storage_dtype(self.dtype, x)), params)
-        _, skip_state = self._decide_skip(self.should_skip and optax.tree.zeros_like(params), gradient_step, params)
-        return optax.MultiStepsState(mini_step, gradient_step, inner_state, acc_grads, skip_state)
-
-    def update(
-        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Argument
-    ) -> tuple[PyTree, optax.OptState]:
-        grads = Gradients(updates, params)
-        results, (state,) = self.call(grads, Updating(state), Extras(extra))
-        return grads.tree(results), state
-
     def call(self, grads: Gradients, use: Use, extras: Extras) -> tuple[Updates, Use]:
         state: PyTree = use.state
         grads.refuse_rows("MultiSteps", "Use accumulate.")
-        given = {leaf.path: leaf.grad for leaf in grads}
+        given, stored = {leaf.path: leaf.grad for leaf in grads}, grads.align(state.acc_grads, "the state")
         skips, skip_state = self._decide_skip(grads.tree(given), state.gradient_step, grads.params)
-        batches = optax.safe_increment(state.mini_step)
-        closes = ~skips & window_is_full("every_k_schedule", self.every_k, batches, state.gradient_step)
-        check_scalar("flush", flush := extras.given.get("flush", False))
-        closes |= jnp.asarray(flush, bool) & (~skips | (state.mini_step > 0))
-        stored = grads.align(state.acc_grads, "the state")
-        summed = [path for path, grad in given.items() if is_absent(grad) and not is_absent(stored[path])]
-        warn_of_missing_gradients(grads, summed, fixed_length(self.every_k))
+        check_scalar("rescale_grad", factor := extras.given.get("rescale_grad", 1))
+        skips |= ~is_usable_factor(jnp.asarray(factor))
 
-        def add(leaf: Leaf, old: Array) -> Array | None:
+        def term(leaf: Leaf, old: Array) -> Array | None:
             if not is_inexact(leaf.grad if leaf.param is None else leaf.param):
                 return None
             leaf.check_shapes(old)
-            if not self.use_grad_mean:
-                return add_weighted(jnp.asarray(old), leaf.grad, ~skips)
-            common = wide(old.dtype, dtype_of(leaf.grad))
-            share = jnp.where(skips, 0, 1 / batches.astype(common))
-            return add_weighted(jnp.asarray(old), jnp.asarray(leaf.grad, common) - old.astype(common), share)
+            grad = jnp.asarray(leaf.grad, wide(old.dtype, dtype_of(leaf.grad)))
+            grad = grad * scalar_as(factor, grad.dtype)
+            return grad - old.astype(grad.dtype) if self.use_grad_mean else grad
 
-        def run(means: Updates, inner: Use) -> tuple[Updates, Use, Updates]:
-            # Optax gives `opt` the dtypes of the gradients.
-            dtypes = {path: dtype_of(given[path]) for path in means if is_inexact(given[path])}
-            window = means | {path: jnp.asarray(means[path], dtype) for path, dtype in dtypes.items()}
-            updates, inner = inner.run_inner(self.opt, grads, window, extras)
-            return updates, inner, means
+        terms = grads.map(term, state.acc_grads)
+        # Optax keeps zeros for an integer leaf too. To a window, a skipped call is one of weight 0 that is not counted.
+        sums = {
+            path: x if path in terms or is_absent(given[path]) else optax.MaskedNode() for path, x in stored.items()
+        }
+        tally = empty_tally(scalar_dtype(terms.values()), {})
+        tally = tally._replace(weight_sum=tally.weight_sum + jnp.asarray(state.mini_step, tally.weight_sum.dtype))
+        view = AccumulateState(
+            state.mini_step, state.gradient_step, skips, grads.tree(sums), {}, tally, tally, state.inner_opt_state
+        )
+        share = 1 / (tally.weight_sum + 1) if self.use_grad_mean else 1
+        own = {"weight": ~skips, "rescale_grad": share, "flush": extras.given.get("flush", False)}
+        window = self.add(Gradients(grads.tree(given | terms), grads.params), view, Extras(own))
+        view = view._replace(mini_step=state.mini_step - skips.astype(jnp.int32))
+        updates, use = self.close(window._replace(grads=grads, extras=extras), use._replace(state=view))
 
-        inner = use._replace(state=state.inner_opt_state)
-        updates, inner, means = gated(closes, run, grads.map(add, state.acc_grads), inner, "auto")
-        means = {path: jax.tree.map(lambda x: zero_if(closes, x), x) for path, x in (stored | means).items()}
-        return updates, inner._replace(
-            state=optax.MultiStepsState(
-                mini_step=jnp.where(closes, 0, jnp.where(skips, state.mini_step, batches)),
-                gradient_step=jnp.where(closes, optax.safe_increment(state.gradient_step), state.gradient_step),
-                inner_opt_state=inner.state,
-                acc_grads=jax.tree.map(match_type, grads.tree(means), state.acc_grads),
-                skip_state=jax.tree.map(match_type, skip_state, state.skip_state),
-            ),
+        view, sums = use.state, grads.align(use.state.grad_sum, "the state")
+        means = stored | {path: zero_if(view.mini_step == 0, sums[path]) for path in terms}
+        skip_state = jax.tree.map(match_type, skip_state, state.skip_state)
+        counters = jax.tree.map(match_type, view[:2], state[:2])
+        return updates, use._replace(
+            state=optax.MultiStepsState(*counters, view.inner_state, grads.tree(means), skip_state)
         )
 
-
-def _warn_of_rounding(dtype: DTypeLike | None, every_k: float | None) -> None:
-    """Warn of a half-precision mean that, rounded to nearest as Optax's is, will lose whole gradients."""
-    if dtype is None or jnp.dtype(dtype).itemsize >= 4:
-        return
-    # A sum of k terms rounds the last of them by up to k·eps/2 of itself: a sixteenth at this length.
-    longest = int(1 / (8 * float(jnp.finfo(dtype).eps)))
-    if every_k is None or every_k > longest:
-        warn(
-            f"accumulator_dtype={jnp.dtype(dtype)} rounds away much of each gradient in a window of more than "
-            f"{longest} calls. Use accumulate, which rounds stochastically, or leave accumulator_dtype out."
-        )
+    def _run_inner(self, window: OpenWindow, means: Updates, total: AnyTally, inner: Use) -> tuple[Updates, Use]:
+        """Optax gives `opt` the dtypes of the gradients, and the keywords of the closing call."""
+        dtypes = {x.path: dtype_of(x.grad) for x in window.grads if x.path in means and is_inexact(x.grad)}
+        means = means | {path: jnp.asarray(means[path], dtype) for path, dtype in dtypes.items()}
+        extras = window.extras.offering(rescale_grad=1) if "rescale_grad" in window.extras.given else window.extras
+        return inner.run_inner(self.inner, window.grads, means, extras)

@@ -11,12 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from accumax._sparse.row_buffers import RowBufferState, RowSumState
-from accumax._util.averages import NEUTRAL, REDUCTIONS, Reduction, add_weighted, average, counts_in_metric
-from accumax._util.checks import check_choice, check_not_negative, check_scalar, known, warn
+from accumax._util.averages import NEUTRAL, REDUCTIONS, Reduction, add_weighted, average, metric_total
+from accumax._util.checks import check_choice, check_not_negative, check_scalar, known
 from accumax._util.dtypes import is_usable_factor
-from accumax._util.protocol import states_with
+from accumax._util.protocol import Traits, states_that
 from accumax._util.rounding import seed_of
-from accumax._util.trees import PyTree
+from accumax._util.trees import PyTree, nodes_of
 
 
 class Tally(NamedTuple):
@@ -89,6 +89,11 @@ class Batch(NamedTuple):
     metrics: Mapping[str, ArrayLike]
 
 
+def smallest_weight(dtype: DTypeLike) -> float:
+    """Return the weight below which its product with an ordinary gradient may round to 0."""
+    return float(jnp.finfo(dtype).tiny) ** 0.5
+
+
 def weigh_batch(
     dtype: DTypeLike,
     weight: ArrayLike,
@@ -100,8 +105,10 @@ def weigh_batch(
     """Decide whether a batch counts. `factor` is its `rescale_grad`, and `finite` says whether its gradient may."""
     check_not_negative("weight", weight)
     check_scalar("rescale_grad", factor)
-    if (number := known(weight)) and not jnp.finfo(dtype).tiny ** 0.5 < number < jnp.finfo(dtype).max ** 0.5:
-        warn(f"weight={weight} times a gradient may leave the range of {jnp.dtype(dtype)}. Rescale the weights.")
+    if (number := known(weight)) and not smallest_weight(dtype) < number < jnp.finfo(dtype).max ** 0.5:
+        raise ValueError(
+            f"weight={weight} times a gradient may leave the range of {jnp.dtype(dtype)}. Rescale the weights."
+        )
     weight, factor = jnp.asarray(weight, dtype), jnp.asarray(factor, dtype)
     counts = is_usable_factor(factor) & jnp.isfinite(weight) & (weight >= 0) & finite
     if value is not None:
@@ -135,10 +142,9 @@ def count_batch(tally: AnyTally, batch: Batch) -> AnyTally:
             )
         check_scalar(f"metrics[{name!r}]", batch.metrics[name])
         value = jnp.asarray(batch.metrics[name], dtype)
-        if how == "mean":
-            return add_weighted(total, value, batch.weight)
-        counts = ~batch.skipped & counts_in_metric(value, batch.weight)
-        return jnp.where(counts, {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}[how](total, value), total)
+        # The total so far is one more part, whose weighted sum has been taken already.
+        values, weights = (jnp.where(jnp.arange(2) == 0, *pair) for pair in ((total, value), (1, batch.weight)))
+        return metric_total(how, values, weights, ~batch.skipped)
 
     return tally._replace(metrics={key: count_metric(key, total) for key, total in tally.metrics.items()})
 
@@ -155,6 +161,10 @@ class AccumulateState(NamedTuple):
     tally: AnyTally
     last_tally: AnyTally
     inner_state: optax.OptState
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(holds_gradients=True, is_window=True, weighs_calls=True)
 
 
 @jax.tree_util.register_dataclass
@@ -180,18 +190,18 @@ def rounding_seed(state: AccumulateState) -> Array:
 def has_open_window(state: optax.OptState) -> Array | bool:
     """Return whether any `accumulate` within a state, however deep, has taken calls since it last closed."""
     is_open = False
-    for window in states_with(state, "tally"):
+    for window in nodes_of(state, AccumulateState):
         is_open = is_open | (window.mini_step > 0) | has_open_window(window.inner_state)
     return is_open
 
 
 def kept_metrics(state: optax.OptState) -> dict[str, Reduction]:
     """Return the `metrics=` of the outermost windows within a state."""
-    return dict(parse_key(key) for x in states_with(state, "tally") for key in getattr(x.tally, "metrics", {}))
+    return dict(parse_key(key) for x in nodes_of(state, AccumulateState) for key in getattr(x.tally, "metrics", {}))
 
 
 def _find(state: PyTree) -> PyTree:
-    found = states_with(state, "mini_step")
+    found = states_that(state, lambda x: x.is_window)
     if not found:
         raise ValueError(f"state, a {type(state).__name__}, holds no accumulator. Pass the state of accumulate(...).")
     if len(found) > 1:

@@ -11,16 +11,16 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from accumax._sparse.gradients import Gradient, Gradients, Leaf, add_gradient
+from accumax._sparse.gradients import Gradient, Gradients, Leaf, as_term
 from accumax._sparse.row_buffers import Capacity, RowBuffer, RowBufferState, RowSum, RowSumState, table_key
 from accumax._sparse.row_sparse import is_sparse
 from accumax._util.averages import average, weighted
-from accumax._util.checks import is_traced, warn
 from accumax._util.dtypes import is_inexact, is_narrow, storage_dtype
 from accumax._util.mesh_axes import device_count
 from accumax._util.replicas import Replicas
 from accumax._util.sharding import match_type
-from accumax._util.trees import Path, PyTree, describe, describe_all, flatten_named, is_absent
+from accumax._util.sums import Sum
+from accumax._util.trees import Path, PyTree, describe, flatten_named, is_absent
 from accumax._util.xla import zero_if
 from accumax._window.state import AccumulateState
 
@@ -68,7 +68,7 @@ class DenseSum:
     def add(self, leaf: Leaf, scale: Array, seed: Array) -> Self:
         def add_to(total: Array, grad: PyTree) -> Array:
             leaf._replace(grad=grad).check_shapes(total)
-            return add_gradient(zero_if(self.is_stale, total), grad, scale, seed, leaf.path)
+            return Sum(zero_if(self.is_stale, total), scale, seed).plus(as_term(grad), leaf.path)
 
         return self.holding(self.replicas.each(add_to, self.total, leaf.grad))
 
@@ -97,24 +97,7 @@ class DenseSum:
         return dataclasses.replace(self, total=match_type(jnp.broadcast_to(pooled, self.total.shape), self.total))
 
     def stored(self, closes: Array) -> Array:
-        return jax.tree.map(lambda x: zero_if(self.is_stale, x), self.total)
-
-
-def warn_of_overflow(dtype: DTypeLike | None) -> None:
-    if dtype is not None and (largest := float(jnp.finfo(dtype).max)) < 1e30:
-        warn(
-            f"accumulator_dtype={jnp.dtype(dtype)} overflows once the weighted sum of a window passes {largest:,.0f}. "
-            "Leave accumulator_dtype out, or use bfloat16."
-        )
-
-
-def warn_of_missing_gradients(grads: Gradients, summed: list[Path], every_k: float | None) -> None:
-    """Warn of a leaf that has a sum but no gradient. Should this call close the window, that sum is not applied."""
-    if every_k != 1 and (missing := [leaf.path for leaf in grads if leaf.path in summed and not leaf.is_trained]):
-        warn(
-            f"{describe_all(missing, 'grads')} has no gradient on this call, so what other calls of the window gave "
-            "it is lost if this one closes it. Pass zeros, or freeze it with optax.selective_transform or optax.masked."
-        )
+        return self.total
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,7 +119,7 @@ class Storage:
             if path in tables:
                 if table_key(path) in rows:
                     raise ValueError(f"Two tables are both called {table_key(path)}. Rename one.")
-                is_small = self.capacity.is_per_table and jnp.shape(param)[0] < tables[path]
+                is_small = jnp.shape(param)[0] < tables[path]
                 size = jnp.shape(param)[0] if is_small else tables[path]
                 ids = self.replicas.full(mesh, (None,), (size,), -1, jnp.int32)
                 values = self.replicas.zeros_like(mesh, path, param, storage_dtype(self.dtype, param), size)
@@ -147,50 +130,32 @@ class Storage:
         return treedef.unflatten(sums.values()), rows
 
     def open(self, state: AccumulateState, grads: Gradients) -> dict[Path, Accumulator]:
-        """Return the accumulator of each leaf that has one."""
+        """Return the accumulator of each leaf that has a gradient."""
+        self.replicas.check_state(state.tally.weight_sum)
+        self.capacity.check(state.rows, grads)
         found: dict[Path, Accumulator] = {}
         for leaf, total in zip(grads, grads.align(state.grad_sum, "the state").values(), strict=True):
-            if jax.tree.leaves(total):
-                (total,) = jax.tree.leaves(total) if leaf.is_trained else [total]
-                found[leaf.path] = DenseSum(total, jnp.asarray(state.mini_step) == 0, self.replicas)
-            elif isinstance(state.rows, Mapping) and table_key(leaf.path) in state.rows:
-                rows = state.rows[table_key(leaf.path)]
+            totals = jax.tree.leaves(total)
+            rows = state.rows.get(table_key(leaf.path)) if isinstance(state.rows, Mapping) else None
+            if not leaf.is_trained:
+                if (totals or rows) and is_absent(leaf.grad) and self.capacity.every_k != 1:
+                    raise ValueError(
+                        f"{describe(leaf.path, 'grads')} is {leaf.grad}, so what other calls of the window gave it "
+                        "could not be applied. Pass zeros. To freeze it, put optax.selective_transform around the "
+                        "window, or give init a tree with None in its place."
+                    )
+            elif totals:
+                found[leaf.path] = DenseSum(totals[0], jnp.asarray(state.mini_step) == 0, self.replicas)
+            elif rows:
                 is_sum = isinstance(rows, RowSumState)
                 found[leaf.path] = RowSum(rows, self.replicas) if is_sum else RowBuffer(rows, self.replicas)
             # Without parameters, only the state shows that a dense leaf is an integer.
-            elif leaf.is_trained and (leaf.param is not None or is_sparse(leaf.grad)):
+            elif leaf.param is not None or is_sparse(leaf.grad):
                 raise ValueError(
                     f"The state holds no sum for {describe(leaf.path)}. Make it with init(params). If that is a Python "
                     "number in an Equinox model, which jax.jit turns into an array, use equinox.filter_jit."
                 )
         return found
-
-    def check_rows_fit(self, state: AccumulateState, grads: Gradients) -> None:
-        """Refuse buffers that were made for other options, or that a window of fixed length would overflow."""
-        buffers = {
-            x.path: state.rows[table_key(x.path)]
-            for x in grads
-            if is_sparse(x.grad) and table_key(x.path) in state.rows
-        }
-        sizes = {path: x.row_ids.shape[-1] for path, x in buffers.items() if isinstance(x, RowBufferState)}
-        if not sizes:
-            return
-        # With `grads_like` the length is fixed, so a buffer of another size either is enough or is refused below.
-        if self.capacity.grads_like is None and not is_traced(self.capacity.max_rows):
-            for path, wanted in self.capacity.of_tables(grads.shapes(), 1).items():
-                if sizes.get(path, wanted) != wanted:
-                    raise ValueError(
-                        f"The state has room for {sizes[path]} ids of {describe(path)}, but max_rows says {wanted}. "
-                        "To resume under another max_rows, use accumax.convert_state(state, tx.init(params))."
-                    )
-        k, ids = self.capacity.every_k or 0, {x.path: x.grad.ids.shape[-1] for x in grads if x.path in sizes}
-        for path in sorted(ids, key=lambda path: -ids[path]):
-            if k * ids[path] > sizes[path]:
-                remedy = "" if self.capacity.grads_like is None else ", or make grads_like from the largest batch"
-                raise ValueError(
-                    f"max_rows={sizes[path]} is too small for {describe(path)}: every_k={k:.0f} calls of {ids[path]} "
-                    f"ids each. Use max_rows={k * ids[path]:.0f} or more{remedy}."
-                )
 
     def store(
         self, state: AccumulateState, grads: Gradients, accumulators: Mapping[Path, Accumulator], closes: Array

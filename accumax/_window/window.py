@@ -1,4 +1,4 @@
-"""What `accumulate` does on each call: add a gradient, close the window if it is time, and make the next state."""
+"""The window: add a gradient, close if it is time, and make the next state."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -7,21 +7,23 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._jaxpr.run_if import run_if
-from accumax._sparse.gradients import Gradients, refuse_overwritten
-from accumax._sparse.row_sparse import map_values
+from accumax._sparse.gradients import Gradient, Gradients, refuse_overwritten
+from accumax._sparse.row_sparse import RowSparse, is_sparse, map_values, sum_over_devices
 from accumax._util.averages import Reduction, average
-from accumax._util.checks import check_count, is_traced, known, warn_of_near_misses
+from accumax._util.checks import check_count, is_traced, known, refuse_near_misses
 from accumax._util.dtypes import is_narrow, scalar_dtype
-from accumax._util.protocol import as_wrapper_needs, refuse_outermost_inside, states_with
+from accumax._util.leading_axis import whole_rows
+from accumax._util.mesh_axes import Axes, are_unbound, describe_axes, varying_axes
+from accumax._util.protocol import check_inner_state
 from accumax._util.sharding import match_type
-from accumax._util.trees import Argument, Path, PyTree, flatten_named, is_absent
+from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
 from accumax._util.xla import zero_if
 from accumax._window.gate import Gate, Updates, gated
-from accumax._window.inner import Extras, Updating, Use, Windowed
+from accumax._window.inner import Extras, Use, WindowUpdate
 from accumax._window.state import (
     AccumulateState,
     AnyTally,
@@ -32,16 +34,16 @@ from accumax._window.state import (
     kept_metrics,
     read_metrics,
     rounding_seed,
+    smallest_weight,
     total_reductions,
     weigh_batch,
 )
-from accumax._window.sums import Accumulator, DenseSum, Storage, warn_of_missing_gradients
+from accumax._window.sums import Accumulator, DenseSum, Storage
 
 Accumulators: TypeAlias = dict[Path, Accumulator]
-Sum = TypeVar("Sum")
+Item = TypeVar("Item")
 
 _KEYWORDS = ("weight", "flush", "rescale_grad", "value")
-
 
 EveryK = ArrayLike | Callable[[Array], ArrayLike]
 
@@ -71,42 +73,31 @@ def fixed_length(every_k: EveryK | None) -> float | None:
 class OpenWindow(NamedTuple):
     """A window with the gradient of this call in it."""
 
-    trained: Accumulators
-    idle: Accumulators  # Of the leaves that have no gradient on this call.
+    sums: Accumulators
     tally: AnyTally
     added: Collection[Path]  # The sums that the backward pass has added into.
     grads: Gradients
-    extra: Mapping[str, Argument]  # The keywords of this call.
+    extras: Extras  # Of this call.
 
     @property
     def flush(self) -> Array:
-        return jnp.asarray(self.extra.get("flush", False), bool)
-
-
-class Closed(NamedTuple):
-    """What comes out of the gate."""
-
-    updates: Updates
-    sums: Accumulators
-    total: AnyTally  # The tally of all devices. It means nothing unless the window closed.
+        return jnp.asarray(self.extras.given.get("flush", False), bool)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Accumulation(Windowed):
+class Accumulation(WindowUpdate):
+    """The options of `accumulate`, and its `update`."""
+
     inner: optax.GradientTransformationExtraArgs
     every_k: EveryK | None
     storage: Storage
-    reduction: Literal["mean", "sum"]
-    skip_nonfinite: bool
-    gate: Gate
-    metrics: Mapping[str, Reduction]
+    reduction: Literal["mean", "sum"] = "mean"
+    skip_nonfinite: bool = False
+    gate: Gate = "auto"
+    metrics: Mapping[str, Reduction] = dataclasses.field(default_factory=dict)
 
-    def init(self, params: PyTree) -> AccumulateState:
-        refuse_overwritten(
-            "accumulate", params, "Keep that collection out of the optimizer, as Flax's TrainState does."
-        )
-        inner_state = self.inner.init(params)
-        refuse_outermost_inside("accumulate", inner_state)
+    def init(self, params: PyTree) -> optax.OptState:
+        inner_state = self._init_inner("accumulate", params)
         if lacking := kept_metrics(inner_state).items() - self.metrics.items():
             raise ValueError(
                 f"A nested accumulate keeps the metrics {dict(lacking)}, but would get only those of each closing "
@@ -126,25 +117,14 @@ class Accumulation(Windowed):
             inner_state=inner_state,
         )
 
-    def update(
-        self,
-        updates: PyTree,
-        state: PyTree,
-        params: PyTree = None,
-        *,
-        weight: ArrayLike = 1,
-        flush: ArrayLike = False,
-        rescale_grad: ArrayLike = 1,
-        **extra: Argument,
-    ) -> tuple[PyTree, optax.OptState]:
-        grads = Gradients(updates, params)
-        extra |= {"weight": weight, "flush": flush, "rescale_grad": rescale_grad}
-        results, (state,) = self.call(grads, Updating(state), Extras(extra))
-        return as_wrapper_needs(grads.tree(results), updates), state
+    def _init_inner(self, who: str, params: PyTree) -> optax.OptState:
+        refuse_overwritten(who, params, "Keep that collection out of the optimizer, as Flax's TrainState does.")
+        check_inner_state(who, state := self.inner.init(params))
+        return state
 
     def call(self, grads: Gradients, use: Use, extras: Extras) -> tuple[Updates, Use]:
-        self.storage.replicas.check_own_gradients(grads)
-        return self.close(self.add(grads, use.state, extras.given), use)
+        _check_own_gradients(grads, self.storage.replicas.axes)
+        return self.close(self.add(grads, use.state, extras), use)
 
     def open_sums(self, state: AccumulateState, extra: Mapping[str, Argument]) -> dict[Path, Array]:
         """Return the dense sums that a backward pass may add into. It cannot take a batch back, nor weigh it anew."""
@@ -155,13 +135,13 @@ class Accumulation(Windowed):
         is_stale = state.mini_step == 0
         return self._pass_over(sums, is_stale, lambda x: zero_if(is_stale, x))
 
-    def _pass_over(self, sums: dict[Path, Sum], needed: Array, fn: Callable[[Sum], Sum]) -> dict[Path, Sum]:
+    def _pass_over(self, sums: dict[Path, Item], needed: Array, fn: Callable[[Item], Item]) -> dict[Path, Item]:
         """Apply `fn`, which changes nothing unless it is `needed`, to sums that a backward pass adds into.
 
         XLA cannot fuse it with an addition inside a scan, so without a gate it would read and write them on every call.
         """
 
-        def each(sums: dict[Path, Sum]) -> dict[Path, Sum]:
+        def each(sums: dict[Path, Item]) -> dict[Path, Item]:
             return {path: fn(x) for path, x in sums.items()}
 
         return each(sums) if self.gate == "select" or not sums else run_if(needed, each, sums)
@@ -170,7 +150,7 @@ class Accumulation(Windowed):
         self,
         grads: Gradients,
         state: AccumulateState,
-        extra: Mapping[str, Argument],
+        extras: Extras,
         *,
         added: Collection[Path] = (),
         shared_weight: bool = False,
@@ -180,15 +160,14 @@ class Accumulation(Windowed):
         Args:
             grads: The gradient. At the paths `added` it is one of the `open_sums`, which has the gradient in it.
             state: The state before this call.
-            extra: The keywords of this call.
+            extras: The keywords of this call.
             added: See `grads`.
             shared_weight: The weight, value and metrics are those of all devices together, so one device counts them.
         """
-        replicas = self.storage.replicas
-        warn_of_near_misses("accumulate", extra, (*_KEYWORDS, *["metrics"] * bool(self.metrics)))
+        replicas, extra = self.storage.replicas, extras.given
+        refuse_near_misses("accumulate", extra, (*_KEYWORDS, *["metrics"] * bool(self.metrics)))
         replicas.check_flush(extra.get("flush", False))
-        replicas.check_state(state.tally.weight_sum)
-        self.storage.check_rows_fit(state, grads)
+        sums = self.storage.open(state, grads)
         finite = grads.all_finite() if self.skip_nonfinite else True
         batch = weigh_batch(
             state.tally.weight_sum.dtype,
@@ -199,63 +178,65 @@ class Accumulation(Windowed):
             extra.get("metrics") or {},
         )
         tally = replicas.each(lambda tally: count_batch(tally, batch), state.tally)
-
-        idle, trained = self.storage.open(state, grads), {}
-        warn_of_missing_gradients(grads, list(idle), self.storage.capacity.every_k)
         for leaf in grads:
-            if leaf.is_trained and leaf.path in idle:
-                old = idle.pop(leaf.path)
-                if isinstance(old, DenseSum) and leaf.path in added:
-                    trained[leaf.path] = old.holding(leaf.grad)
-                else:
-                    trained[leaf.path] = old.add(leaf, batch.scale, rounding_seed(state))
-        tally = replicas.on_first(tally, state.tally) if shared_weight else tally
-        return OpenWindow(trained, idle, tally, added, grads, extra)
+            if isinstance(old := sums.get(leaf.path), DenseSum) and leaf.path in added:
+                sums[leaf.path] = old.holding(leaf.grad)
+            elif old is not None:
+                sums[leaf.path] = old.add(leaf, batch.scale, rounding_seed(state))
+        return OpenWindow(sums, replicas.on_first(tally, state.tally) if shared_weight else tally, added, grads, extras)
 
     def close(self, window: OpenWindow, use: Use) -> tuple[Updates, Use]:
         """Run the inner optimizer if the window is full or flushed, and return the next state."""
         state: AccumulateState = use.state
-        closes, inner = self._closes(window, state), use._replace(state=state.inner_state)
-        if self.storage.replicas.axes:
-            closed, inner = self._close_on_all_devices(window, closes, inner, state.last_tally)
-        else:
-            closed, inner = self._close_alone(window, closes, inner)
-        return closed.updates, inner._replace(state=self._next_state(state, window, closes, closed, inner.state))
-
-    def _closes(self, window: OpenWindow, state: AccumulateState) -> Array:
-        calls = optax.safe_increment(state.mini_step)
-        closes = window.flush
+        calls, closes = optax.safe_increment(state.mini_step), window.flush
         if self.every_k is not None:
             closes |= window_is_full("every_k", self.every_k, calls, state.gradient_step)
-        for accumulator in window.trained.values():
+        for accumulator in window.sums.values():
             closes |= accumulator.overflows()
-        return closes
 
-    def _close_alone(self, window: OpenWindow, closes: Array, inner: Use) -> tuple[Closed, Use]:
+        # The total is the tally of all devices. It means nothing unless the window closes.
+        inner, total = use._replace(state=state.inner_state), window.tally
+        if self.storage.replicas.axes:
+            updates, (inner, total), sums = self._close_on_all_devices(window, closes, inner, state.last_tally)
+        else:
+            updates, inner, sums = self._close_alone(window, closes, inner)
+
+        ran = closes & _has_work(window, total, state.inner_state)
+        grad_sum, rows = self.storage.store(state, window.grads, sums, closes)
+        last = jax.tree.map(lambda new, old: jnp.where(closes, new, old), total, state.last_tally)
+        return updates, inner._replace(
+            state=AccumulateState(
+                mini_step=jnp.where(closes, 0, calls),
+                gradient_step=jnp.where(ran, optax.safe_increment(state.gradient_step), state.gradient_step),
+                updated=ran,
+                grad_sum=grad_sum,
+                rows=rows,
+                tally=jax.tree.map(match_type, cleared(window.tally, closes), state.tally),
+                last_tally=jax.tree.map(match_type, last, state.last_tally),
+                inner_state=inner.state,
+            )
+        )
+
+    def _close_alone(self, window: OpenWindow, closes: Array, inner: Use) -> tuple[Updates, Use, Accumulators]:
         def run(means: Accumulators, inner: Use) -> tuple[Updates, Use, Accumulators]:
             updates, inner = self._run_inner(window, _gradients(means), window.tally, inner)
             return updates, inner, {path: x.closed() for path, x in means.items()}
 
         divisor = self._divisor(window.tally, closes)
-        means = {path: x.divided(divisor) for path, x in window.trained.items()}
+        means = {path: x.divided(divisor) for path, x in window.sums.items()}
         in_place = {
-            path: x
-            for path, x in window.trained.items()
-            if path in window.added and not is_narrow(jax.tree.leaves(x)[0])
+            path: x for path, x in window.sums.items() if path in window.added and not is_narrow(jax.tree.leaves(x)[0])
         }
         means |= self._pass_over(in_place, closes, lambda x: x.divided(divisor))
-        updates, inner, sums = gated(
-            closes & _has_work(window, window.tally, inner.state), run, means, inner, self.gate
-        )
-        return Closed(updates, sums, window.tally), inner
+        return gated(closes & _has_work(window, window.tally, inner.state), run, means, inner, self.gate)
 
     def _close_on_all_devices(
         self, window: OpenWindow, closes: Array, inner: Use, like: AnyTally
-    ) -> tuple[Closed, Use]:
+    ) -> tuple[Updates, tuple[Use, AnyTally], Accumulators]:
         """The total weight comes out of the same all-reduce as the sums, so it can only open a second gate."""
 
         def pool(sums: Accumulators, carry: tuple[Use, AnyTally]) -> tuple[Updates, tuple[Use, AnyTally], Accumulators]:
-            pooled, total = self.storage.replicas.pool(_gradients(sums), window.tally, total_reductions(window.tally))
+            pooled, total = _pool(_gradients(sums), window.tally, self.storage.replicas.axes)
 
             def run(pooled: Updates, inner: Use) -> tuple[Updates, Use, Updates]:
                 means = map_values(lambda x: average(x, self._divisor(total, closes)), pooled)
@@ -265,48 +246,27 @@ class Accumulation(Windowed):
             closed = {path: x.closed(pooled[path]) for path, x in sums.items()}
             return updates, (inner, jax.tree.map(match_type, total, like)), closed
 
-        updates, (inner, total), sums = gated(closes, pool, window.trained, (inner, like), "loop")
-        return Closed(updates, sums, total), inner
+        return gated(closes, pool, window.sums, (inner, like), "loop")
 
     def _divisor(self, total: AnyTally, closes: Array) -> Array:
-        return jnp.where(closes & (self.reduction == "mean"), total.weight_sum, 1)
+        """A traced weight cannot be refused. If all are so small that the sum has lost its terms, the mean is NaN."""
+        weight = total.weight_sum
+        weight = jnp.where((weight > 0) & (weight < smallest_weight(weight.dtype)), jnp.nan, weight)
+        return jnp.where(closes & (self.reduction == "mean"), weight, 1)
 
     def _run_inner(self, window: OpenWindow, means: Updates, total: AnyTally, inner: Use) -> tuple[Updates, Use]:
-        keywords = self._inner_keywords(window.extra, total, inner.state)
-        return inner.run_inner(self.inner, window.grads, means, Extras(keywords, (*_KEYWORDS, "metrics")))
-
-    def _next_state(
-        self, state: AccumulateState, window: OpenWindow, closes: Array, closed: Closed, inner_state: optax.OptState
-    ) -> AccumulateState:
-        ran = closes & _has_work(window, closed.total, state.inner_state)
-        idle = {path: run_if(closes, lambda x: x.closed(), x, select=True) for path, x in window.idle.items()}
-        grad_sum, rows = self.storage.store(state, window.grads, closed.sums | idle, closes)
-        last = jax.tree.map(lambda new, old: jnp.where(closes, new, old), closed.total, state.last_tally)
-        return AccumulateState(
-            mini_step=jnp.where(closes, 0, optax.safe_increment(state.mini_step)),
-            gradient_step=jnp.where(ran, optax.safe_increment(state.gradient_step), state.gradient_step),
-            updated=ran,
-            grad_sum=grad_sum,
-            rows=rows,
-            tally=jax.tree.map(match_type, cleared(window.tally, closes), state.tally),
-            last_tally=jax.tree.map(match_type, last, state.last_tally),
-            inner_state=inner_state,
-        )
-
-    def _inner_keywords(
-        self, extra: Mapping[str, Argument], total: AnyTally, inner_state: optax.OptState
-    ) -> dict[str, Argument]:
-        """Return the keywords of the closing call, with the window's weight and value in place of its own."""
-        keywords = {name: x for name, x in extra.items() if name not in ("weight", "flush", "rescale_grad")}
-        # Optax's line searches refuse any argument that their `value_fn` does not take.
-        if "value_fn" not in extra or states_with(inner_state, "mini_step"):
-            keywords |= {"weight": total.weight_sum, "flush": extra.get("flush", False)}
-        if extra.get("value") is not None:
+        """Run it with the keywords of the closing call, and the window's weight, value and metrics for its own."""
+        given, offered = window.extras
+        offers = {"weight": total.weight_sum, "flush": given.get("flush", False)}
+        if given.get("value") is not None:
             mean = average(total.value_sum, total.value_weight)
-            keywords["value"] = mean if self.reduction == "mean" else mean * total.weight_sum
+            offers["value"] = mean if self.reduction == "mean" else mean * total.weight_sum
         if self.metrics:
-            keywords["metrics"] = {**extra["metrics"], **read_metrics(total)}
-        return keywords
+            offers["metrics"] = {**given["metrics"], **read_metrics(total)}
+        if made_dense := [x.path for x in window.grads if is_sparse(x.grad) and not is_sparse(means[x.path])]:
+            offers["made_dense"] = made_dense  # So that `sparse_rows` leaves the other rows alone.
+        others = {name: x for name, x in given.items() if name != "rescale_grad"}
+        return inner.run_inner(self.inner, window.grads, means, Extras(others, offered).offering(**offers))
 
 
 def _has_work(window: OpenWindow, total: AnyTally, inner_state: optax.OptState) -> Array:
@@ -316,3 +276,32 @@ def _has_work(window: OpenWindow, total: AnyTally, inner_state: optax.OptState) 
 
 def _gradients(accumulators: Accumulators) -> Updates:
     return {path: accumulator.gradient() for path, accumulator in accumulators.items()}
+
+
+def _pool(sums: Updates, tally: AnyTally, axes: Axes) -> tuple[Updates, AnyTally]:
+    """Add up every device's sums, and reduce its tally, in what XLA joins into one all-reduce."""
+
+    def sum_of_entries(x: Gradient) -> Gradient:
+        return RowSparse(x.ids, whole_rows(x.values), x.num_rows) if isinstance(x, RowSparse) else x.sum(axis=0)
+
+    # XLA joins all-reduces only if they have one dtype, so the counts are summed as floats like the weights.
+    wide, reductions = jax.tree.map(lambda x: x.astype(tally.weight_sum.dtype), tally), total_reductions(tally)
+    if are_unbound(axes):
+        sums = jax.tree.map(sum_of_entries, sums, is_leaf=is_sparse)
+        pooled = jax.tree.map(lambda x, how: getattr(jnp, how)(x), wide, reductions)
+    else:
+        sums = sum_over_devices(jax.tree.map(lambda x: x[0], sums), axes)
+        pooled = jax.tree.map(lambda x, how: getattr(lax, f"p{how}")(x[0], axes), wide, reductions)
+    return sums, jax.tree.map(lambda x, like: x.astype(like.dtype), pooled, tally)
+
+
+def _check_own_gradients(grads: Gradients, axes: Axes) -> None:
+    """Refuse a gradient that JAX has already summed over devices: it would count once for each."""
+    for leaf in grads:
+        if leaf.is_trained and not set(axes) <= varying_axes(leaf.grad):
+            raise ValueError(
+                f"{describe_axes(axes)} needs each device's own gradient, but {describe(leaf.path, 'grads')} is not "
+                "varying along it. Give batch_grad the same axis_name and join the two with make_step. Or, inside "
+                "jax.shard_map, differentiate with respect to jax.lax.pcast(params, axis_name, to='varying'). If the "
+                "gradient is reduced already (batch_grad(axis_name=...), pmap, check_vma=False), leave axis_name out."
+            )

@@ -1,7 +1,8 @@
 """One small job for each kind of state.
 
 The `.msgpack` files beside this one hold each job after `SAVED_AT` calls, in the middle of its second window. Every
-later version must open them, so neither they nor these jobs may change. For a new kind of state, add a job and run
+later version must open them, so neither they nor these updates may change.
+For a new kind of state, add a job and run
 `python -m tests.checkpoints.jobs`, which writes only the files that are missing.
 """
 
@@ -60,7 +61,7 @@ def master_weights():
 
 
 def sparse():
-    tx = accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1, rowwise=True)), 3, sparse="table", max_rows=9)
+    tx = accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1, rowwise=True)), 3, max_rows={"table": 9})
     return optimizer_job(tx, tree(0), lambda i: tree(i) | {"table": accumax.RowSparse([i, 2, -1], wave(i, 3, 2), 8)})
 
 

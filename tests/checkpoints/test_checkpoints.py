@@ -50,19 +50,30 @@ def test_a_run_resumes_bit_for_bit_from_the_middle_of_a_window(name, round_trip)
 def test_the_checkpoints_of_every_release_open_whole(name):
     start, step, middle, end = unbroken(name)
     data = (FOLDER / f"{name}.msgpack").read_bytes()
+    if name == "sparse":  # Its buffer has more ids than its table has rows, and such a table now gets a sum of rows.
+        params, state = serialization.msgpack_restore(data).values()
+        data = serialization.to_bytes((params, accumax.convert_state(state, start[1])))
     assert_close(serialization.msgpack_restore(data), serialization.to_state_dict(middle), atol=1e-5)
     assert_close(advance(step, from_bytes(start, data), SAVED_AT, CALLS), end, atol=1e-5)
 
 
 def test_a_pickle_of_the_first_release_finds_its_classes():
     saved = pickle.loads((FOLDER / "classes.pickle").read_bytes())
-    tx = accumax.accumulate(accumax.sparse_rows(accumax.master_weights(optax.sgd(1.0))), 2, sparse="table", max_rows=2)
+    tx = accumax.accumulate(accumax.sparse_rows(accumax.master_weights(optax.sgd(1.0))), 2, max_rows={"table": 2})
     params = {"table": jnp.ones((4, 2), jnp.bfloat16), "w": jnp.ones(2)}
     grads = {"table": accumax.RowSparse([3], [[1.0, 1.0]], 4), "w": jnp.zeros(2)}
     params, _ = train(tx, [grads], params, saved["window"])
     assert (params["table"][:, 0].tolist(), params["w"].tolist()) == ([1, 0.5, 1, 0.5], [0.5, 0.5])
     assert saved["mask"] == accumax.mask_hard_examples(accumax.hardest(1)).init(0.0)
     assert saved["pool"].add(jnp.array([9.0]), jnp.array([9.0])).batch.tolist() == [9, 2]
+
+
+def test_a_pickle_of_every_class_of_0_3_finds_them():
+    saved = pickle.loads((FOLDER / "every_class.pickle").read_bytes())
+    assert accumax.last_window(saved["window"]).metrics == saved["summary"].metrics == {"a": 0}
+    assert [x.tolist() for x in saved["packed"].unpack().values()] == [[1, 1], [0, 0, 0]]
+    assert saved["rows"].to_dense().tolist() == [0, 2, 0]
+    assert (saved["info"].selection.indices, saved["negatives"].indices, saved["fit"].budget) == (2, 2, 3)
 
 
 ONE = jnp.ones((2, 2))

@@ -294,7 +294,7 @@ def test_reduced_parameters(way):
 
 @KINDS
 def test_a_buffer_of_rows_keeps_its_sharding_beside_a_sharded_table(kind):
-    tx = accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1)), 2, sparse=True, max_rows=32)
+    tx = accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1)), 2, max_rows={"": 32})
     with jax.set_mesh(mesh := data_mesh(kind)), compiles_of("step") as compiles:
         lookup = lambda table, ids: table.at[ids].get(out_sharding=P("data") if mesh.explicit_axes else None)
         step = jax.jit(make_step(batch_grad(lambda *args: jnp.sin(lookup(*args)), sparse=True), tx))

@@ -38,7 +38,7 @@ TRANSFORMS = {
     "accumulate": accumulate(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)), 2, skip_nonfinite=True),
     "MultiSteps": accumax.MultiSteps(accumax.adamw(0.1), 2),
     "rows": sparse_rows(accumax.adamw(0.1)),
-    "rows in a buffer": accumulate(sparse_rows(accumax.adagrad(0.1, rowwise=True)), 2, sparse="table", max_rows=12),
+    "rows in a buffer": accumulate(sparse_rows(accumax.adagrad(0.1, rowwise=True)), 2, max_rows={"table": 12}),
     "rows in a dense sum": accumulate(accumax.adagrad(0.1), 2),
 }
 

@@ -18,7 +18,7 @@ KINDS = pytest.mark.parametrize("kind", ["dense", "packed", "sparse"])
 
 def optimizer(kind):
     if kind == "sparse":
-        return accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1)), 2, sparse="embedding$", max_rows=6)
+        return accumax.accumulate(accumax.sparse_rows(accumax.adagrad(0.1)), 2, max_rows={"embedding$": 6})
     return accumax.accumulate(accumax.adagrad(0.1), 2)
 
 
@@ -61,7 +61,7 @@ def test_train_state_replaces_fields_and_keeps_its_optimizer():
         batch_stats: float
 
     state = State.create(apply_fn=None, params={"w": 0.0}, tx=optax.scale(2.0), batch_stats=0.0)
-    new = state.apply_gradients(grads={"w": 1.0}, extra_args={"unknown": 1}, batch_stats=5.0)
+    new = state.apply_gradients(grads={"w": 1.0}, extra_args={"weight": 1}, batch_stats=5.0)
     assert (new.params, new.batch_stats, new.tx) == ({"w": 2}, 5, state.tx)
 
 

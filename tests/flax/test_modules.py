@@ -27,7 +27,7 @@ def masks(model, x):
 
 @needs_nnx
 def test_a_module_as_params_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"accumax\.flax\.module_grad"):
+    with pytest.raises(TypeError, match=r"accumax\.flax\.module_grad"):
         batch_grad(lambda model, x: x.sum(axis=1))(nnx_model(), X)
 
 
@@ -209,7 +209,7 @@ def stacked(layers, width):
 @needs_nnx
 def test_module_step_equals_the_gradient_and_then_the_stock_update():
     inner = accumax.sparse_rows(accumax.adamw(0.1, state_bits=8))
-    tx = accumulate(inner, 3, metrics={"worst": "max"}, sparse="embedding", max_rows=24)
+    tx = accumulate(inner, 3, metrics={"worst": "max"}, max_rows={"embedding": 24})
     grad_fn = module_grad(
         lambda model, ids: model(ids), has_aux=True, aux_reduction="max", microbatch_size=4, sparse="embedding"
     )

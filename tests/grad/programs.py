@@ -93,7 +93,7 @@ class Program:
 
     def layers(self, seed, depth, scope, x):
         rng = np.random.default_rng(seed)
-        simple = [self.dense, self.dense, self.lookup, self.sparse_lookup]
+        simple = [self.dense, self.dense, self.lookup, self.sparse_lookup, self.cancelling, self.every_trip]
         nested = [self.scan] * 3 + [self.carried, self.mapped, self.call, self.call, self.cond, self.vmap, self.chunks]
         for i in range(1 + (depth > 1) + (rng.random() < 0.3)):
             layer = pick(rng, nested if rng.random() < [0, 0.4, 0.55, 0.9][depth] else simple)
@@ -116,6 +116,17 @@ class Program:
 
     def dense(self, rng, _, scope, x):
         return x + jnp.tanh(x @ self.array(rng, scope, 2).astype(x.dtype))
+
+    def cancelling(self, rng, _, scope, x):
+        """The gradient is what is left when terms that are a thousand times larger have cancelled."""
+        w, shrink = self.array(rng, scope, 2), pick(rng, [lambda h: h - 0.7 * h, lambda h: h - 0.7 * h[jnp.arange(D)]])
+        h = w.astype(self.narrow or x.dtype)
+        h = lax.fori_loop(0, 6, lambda _, h: shrink(h), h, unroll=pick(rng, [1, True]))
+        return x + jnp.tanh(x @ (1024 * h.astype(x.dtype)))
+
+    def every_trip(self, rng, _, scope, x):
+        w, trips = self.array(rng, scope, 2), pick(rng, [5, 5 if self.narrow else 300])
+        return lax.fori_loop(0, trips, lambda _, x: x + jnp.tanh(x @ w.astype(x.dtype)) / trips, x)
 
     def lookup(self, rng, _, scope, x):
         return x + jnp.cos(x) * pick(rng, LOOKUPS)(self.array(rng, scope, 2), scope.ids).astype(x.dtype)

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 
 import accumax
+from accumax._jaxpr import sinks
 from tests.grad.programs import Program, pick
 from tests.helpers import dense
 
@@ -16,7 +17,9 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(metafunc.config.getoption("programs")))
 
 
-def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed):
+def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed, monkeypatch):
+    if seed % 3:  # The weights are treated as large ones are.
+        monkeypatch.setattr(sinks, "MIN_BYTES", 0)
     program, rng = Program(seed), np.random.default_rng([seed, 0, 0])
     params, batch = program.params(), program.batch(8)
     weights = pick(rng, [None, np.float32([1, 3, 0, 0, 0, 0, 0.5, 0]), np.float32([2, 1, 1, 0, 5, 1, 1, 3])])
@@ -24,7 +27,7 @@ def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed):
     grad_fn = accumax.batch_grad(program, remat=rng.random() < 0.4, **options)
 
     def by_a_window(params, batch):
-        tx = accumax.accumulate(SGD, 2, gate="select")
+        tx = accumax.accumulate(SGD, 2, gate=pick(rng, ["auto", "auto", "select"]))
 
         def call(carry, factor):  # Twice the same mean, with unequal weights.
             scaled = None if weights is None else factor * weights

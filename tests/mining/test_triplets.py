@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+import accumax
 from accumax import hardest, mine_triplets, random_hard
 from benchmarks.hlo import Program
 from tests.helpers import ON_A_GPU, assert_close, compiled, crossed, normal, reference_cases, scratch
@@ -214,3 +215,24 @@ def test_labels_past_32_bits_stay_apart():
 def test_an_accelerator_launches_few_kernels(select):
     mine = lambda x, y, key: mine_triplets(x, y, select, margin=0.2, key=key)
     assert Program(compiled(mine, jnp.zeros((1024, 768)), jnp.zeros(1024, int), jax.random.key(0))).launches() <= 500
+
+
+@pytest.mark.parametrize(
+    ("label", "other"),
+    [
+        (jnp.int32(-1), jnp.uint32(2**32 - 1)),
+        (jnp.int32(2**24 + 1), jnp.float32(2**24)),
+        (np.int64(2**62), np.uint64(2**62 + 1)),
+    ],
+)
+def test_labels_of_two_types_are_compared_as_numbers(label, other):
+    points, array = jnp.array([[0.0], [1.0]]), jnp.array if isinstance(label, jax.Array) else np.array
+    found = accumax.mine_triplets(
+        points,
+        array([label, 7], label.dtype),
+        accumax.hardest(4),
+        margin=9,
+        references=points,
+        reference_labels=array([other, 7], other.dtype),
+    )
+    assert found.indices[found.valid].tolist() == [[1, 1, 0]]

@@ -45,3 +45,9 @@ def test_it_stores_no_squares():
 def test_a_negative_norm_is_refused():
     with pytest.raises(ValueError, match=r"max_norm=-1 .*0 or more"):
         clip_by_global_norm(-1)
+
+
+def test_the_norm_is_that_of_the_rescaled_gradient():
+    tx, w = optax.chain(accumax.clip_by_global_norm(2.5), accumax.adagrad(1.0)), jnp.zeros(2)
+    for grad in (jnp.array([3.0, 4.0]), jnp.array([0.3, 0.4])):
+        assert_close(tx.update(1024 * grad, tx.init(w), w, rescale_grad=1 / 1024), tx.update(grad, tx.init(w), w))

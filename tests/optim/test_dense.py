@@ -100,7 +100,7 @@ def test_a_factor_for_one_call_overrides_the_default_and_comes_before_the_clip()
 def test_float16_gradients_neither_underflow_nor_overflow(grad):
     tx, params = adamw(0.1), jnp.float16(0)
     update, state = tx.update(jnp.float16(grad), tx.init(params), params)
-    assert (update, update.dtype, state[0].nu.dtype) == (np.float16(-0.1), jnp.float16, jnp.float32)
+    assert (float(update), update.dtype, state[0].nu.dtype) == (pytest.approx(-0.1, rel=1e-3), jnp.float16, jnp.float32)
     assert tx.update(jnp.float32(grad), state, params)[0].dtype == jnp.float32
 
 

@@ -199,3 +199,45 @@ def test_8_bit_moments_in_an_nnx_optimizer():
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        accumax.adamw(1e-4),
+        accumax.adagrad(1e-3),
+        accumax.adagrad(1e-3, rowwise=True),
+        optax.apply_if_finite(accumax.adamw(1e-4), 1),
+        accumax.accumulate(accumax.adamw(1e-4), 2),
+        accumax.sparse_rows(accumax.adagrad(1e-3)),
+    ],
+    ids=["adamw", "adagrad", "rowwise", "apply_if_finite", "a window", "sparse rows"],
+)
+def test_half_precision_weights_move_as_float32_ones_do_on_average(tx, dtype, request):
+    def change(dtype):
+        w = jnp.ones((256, 64), dtype)
+        grad = accumax.RowSparse(jnp.arange(256), w, 256) if "sparse" in request.node.name else w
+        return 1 - np.float64(jax.lax.fori_loop(0, 100, lambda _, x: stepper(tx)(*x, grad), (w, tx.init(w)))[0])
+
+    found, expected = change(dtype), change(jnp.float32)
+    assert found.mean() == pytest.approx(expected.mean(), rel=0.03)
+    assert found.var() < 1.3 * expected.mean() * float(jnp.finfo(dtype).eps) / 2  # No element keeps a bias.
+
+
+def test_adagrad_cannot_round_for_half_precision_weights_that_it_does_not_get():
+    tx, w = accumax.adagrad(0.1), jnp.ones(2, jnp.bfloat16)
+    with pytest.raises(ValueError, match="adagrad needs params"):
+        tx.update(w, tx.init(w))
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: accumax.accumulate(tx, 1)], ids=["alone", "in a window"])
+@pytest.mark.parametrize("adamw", [accumax.adamw, optax.adamw], ids=["accumax", "optax"])
+def test_settings_that_were_rounded_to_bfloat16_are_refused(adamw, wrap):
+    def step(**options):
+        tx, w = wrap(optax.inject_hyperparams(adamw, **options)(0.25, weight_decay=0.0)), jnp.ones(2, jnp.bfloat16)
+        return jax.jit(lambda w: accumax.apply_gradients(tx, w.astype(float), tx.init(w), w)[0])(w)
+
+    with pytest.raises(ValueError, match=r"rounded to bfloat16.*hyperparam_dtype"):
+        step()
+    assert_close(step(hyperparam_dtype=jnp.float32), jnp.full(2, 0.75), atol=2**-8)

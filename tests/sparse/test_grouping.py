@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from accumax._sparse.row_sparse import group_by_hashing, group_by_sorting
+from accumax._util.grouping import group_by_hashing, group_by_sorting
 
 SPARE = 2**31 - 1
 IDS = {

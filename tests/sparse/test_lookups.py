@@ -241,7 +241,7 @@ def rating_loss(params, batch):
 def sparse_step(params):
     lift = accumax.sparse_rows
     inner = accumax.adamw(0.1), lift(accumax.adagrad(0.1, rowwise=True)), lift(optax.clip_by_global_norm(0.5))
-    tx = accumax.accumulate(recommender(*inner, params), 2, sparse="users|items", max_rows=32)
+    tx = accumax.accumulate(recommender(*inner, params), 2, max_rows={"users|items": 32})
     grad_fn = batch_grad(rating_loss, sparse="users|items", microbatch_size=3)
 
     def step(params, state, batch):
@@ -283,3 +283,11 @@ def test_a_whole_step_on_five_million_rows_has_no_table_sized_scratch():
     params = {"tower": jnp.ones((16, 16)), "users": table, "items": table}
     tx, step = sparse_step(params)
     assert scratch(step, params, jax.eval_shape(tx.init, params), ratings(0), donate=(0, 1)) < 200_000
+
+
+@pytest.mark.parametrize("join", [jnp.add, lambda a, b: b * jnp.tanh(a), lambda a, b: jnp.where(b > 2, a, b)])
+def test_a_table_of_one_row_beside_another(join):
+    params, ids = {"t1": jnp.array([[1.0, 2.0]]), "t2": jnp.arange(8.0).reshape(4, 2)}, jnp.array([3, 1, 3])
+    loss = lambda p, ids: join(p["t1"], p["t2"])[ids].sum(axis=1)
+    grads, info = accumax.batch_grad(loss, sparse="t")(params, ids)
+    assert_close((info.loss, dense(grads)), jax.value_and_grad(lambda p: loss(p, ids).mean())(params))

@@ -18,7 +18,7 @@ def gradient(seed, ids=None):
 
 @pytest.mark.parametrize("gate", ["loop", "select"])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-@pytest.mark.parametrize("options", [{"sparse": "table", "max_rows": 12}, {}], ids=["rows", "dense sum"])
+@pytest.mark.parametrize("options", [{"max_rows": {"table": 12}}, {}], ids=["rows", "dense sum"])
 def test_a_window_of_rows_equals_the_dense_window(options, reduction, gate):
     grads, weights = [gradient(i) for i in range(6)], [1.0, 0.0, 3.0, 2.0, 0.5, 1.0]
     params, _ = train(accumulate(ADAGRAD, 3, reduction=reduction, gate=gate, **options), grads, PARAMS, weight=weights)
@@ -31,21 +31,21 @@ def test_a_window_of_rows_equals_the_dense_window(options, reduction, gate):
 
 
 def test_a_max_rows_that_k_shows_too_small_is_refused():
-    with pytest.raises(ValueError, match=r"max_rows=11 is too small for params\['table'\].*max_rows=12"):
-        train(accumulate(ADAGRAD, 3, sparse="table", max_rows=11), [gradient(0)], PARAMS)
+    with pytest.raises(ValueError, match=r"max_rows gives params\['table'\] 9 ids.*Use 12"):
+        train(accumulate(ADAGRAD, 3, max_rows={"table": 9}), [gradient(0)], PARAMS)
 
 
 @pytest.mark.parametrize(("max_rows", "calls"), [(3, 1), (6, 2), (8, 3)])
 def test_a_call_that_does_not_fit_closes_the_window_with_all_its_rows(max_rows, calls):
     grads = [gradient(i) for i in range(2 * calls)]
-    params, state = train(accumulate(ADAGRAD, lambda _: 99, sparse="table", max_rows=max_rows), grads, PARAMS)
+    params, state = train(accumulate(ADAGRAD, lambda _: 99, max_rows={"table": max_rows}), grads, PARAMS)
     assert accumax.update_count(state) == 2
     assert_close(params, train(optax.MultiSteps(optax.adagrad(0.5), calls), dense(grads), PARAMS)[0])
 
 
 def test_rows_of_a_skipped_batch_or_an_earlier_window_do_not_decay():
     tx = sparse_rows(accumax.adamw(0.1, weight_decay=1.0))
-    tx = accumulate(tx, 2, sparse="table", max_rows=4, skip_nonfinite=True)
+    tx = accumulate(tx, 2, max_rows={"table": 4}, skip_nonfinite=True)
     before, state = train(tx, [gradient(0, [0, 1]), gradient(1, [2, 3])], PARAMS)
     broken = gradient(2) | {"table": RowSparse([4, 5], jnp.full((2, 2), jnp.nan), 9)}
     padded = gradient(3) | {"table": RowSparse([8, -1], jnp.array([[1, 1], [jnp.nan, 0]]), 9)}
@@ -56,10 +56,10 @@ def test_rows_of_a_skipped_batch_or_an_earlier_window_do_not_decay():
 
 
 def test_mismatches_are_refused():
-    tx = accumulate(ADAGRAD, 2, sparse="table", max_rows=8)
+    tx = accumulate(ADAGRAD, 2, max_rows={"table": 8})
     with pytest.raises(TypeError, match=r"params\['table'\].*gradient is dense"):
         train(tx, [PARAMS], PARAMS)
-    with pytest.raises(ValueError, match="sparse='tabel' matches no parameter"):
-        accumulate(ADAGRAD, 2, sparse="tabel", max_rows=8).init(PARAMS)
+    with pytest.raises(ValueError, match="pattern='tabel' matches no parameter"):
+        accumulate(ADAGRAD, 2, max_rows={"tabel": 8}).init(PARAMS)
     with pytest.raises(TypeError, match="Use accumulate"):
         train(accumax.MultiSteps(ADAGRAD, 2), [gradient(0)], PARAMS)

@@ -17,6 +17,7 @@ import accumax
 import accumax.flax
 from accumax import RowSparse, accumulate, batch_grad, make_step, partition_tables, sparse_rows
 from accumax._sparse import row_sparse
+from accumax._util import grouping
 from benchmarks.hlo import COLLECTIVES, Program
 from tests.helpers import (
     assert_close,
@@ -60,8 +61,7 @@ INNER = optax.chain(
 WINDOWS = {
     "grads_like": accumulate(INNER, 3, grads_like=LIKE),
     "patterns": accumulate(INNER, 3, max_rows={"items": 120, "tables": 24}),
-    "patterns and sparse": accumulate(INNER, 3, sparse="tables", max_rows={"items": 120, "": 24}),
-    "one size": accumulate(INNER, 3, sparse="tables", max_rows=500),
+    "one size": accumulate(INNER, 3, max_rows={"tables": 500}),
     "dense": accumulate(INNER, 3),
 }
 
@@ -91,7 +91,7 @@ def run(tx, calls, carry=None):
     return carry
 
 
-@pytest.mark.parametrize("name", ["grads_like", "patterns", "patterns and sparse"])
+@pytest.mark.parametrize("name", ["grads_like", "patterns"])
 def test_each_table_has_the_room_that_it_needs_and_equals_dense_optax(name):
     params, state = run(WINDOWS[name], range(6))
     assert {key: len(x.row_ids) for key, x in state.rows.items()} == {
@@ -103,7 +103,7 @@ def test_each_table_has_the_room_that_it_needs_and_equals_dense_optax(name):
 
 
 def test_the_plain_calls_and_the_accelerators_way_to_merge_give_the_same(monkeypatch):
-    monkeypatch.setattr(row_sparse, "group_quickly", row_sparse.group_by_sorting)
+    monkeypatch.setattr(row_sparse, "group_quickly", grouping.group_by_sorting)
     tx = accumulate(INNER, 3, grads_like=LIKE)
     step, carry = jax.jit(lambda p, s, b: stepper(tx)(p, s, GRAD_FN(p, b)[0])), (PARAMS, tx.init(PARAMS))
     assert "sort" in step.lower(*carry, batch_of(0)).as_text()
@@ -129,11 +129,11 @@ def test_an_open_window_moves_between_all_ways_to_keep_rows(other):
 def test_rows_that_would_be_lost_in_a_conversion_are_refused():
     _, state = run(WINDOWS["grads_like"], range(2))
     with pytest.raises(ValueError, match=r"items.* holds \d+ rows a device, but like has room for 30"):
-        accumax.convert_state(state, accumulate(INNER, 3, sparse="tables", max_rows=30).init(PARAMS))
+        accumax.convert_state(state, accumulate(INNER, 3, max_rows={"tables": 30}).init(PARAMS))
 
 
 def test_a_checkpoint_does_not_overrule_max_rows():
-    old, new = (accumulate(INNER, lambda _: 3, sparse="tables", max_rows=rows) for rows in (80, 160))
+    old, new = (accumulate(INNER, lambda _: 3, max_rows={"tables": rows}) for rows in (80, 160))
     with pytest.raises(ValueError, match=r"room for 80 ids .* max_rows says 160.*convert_state"):
         run(new, [0], (PARAMS, old.init(PARAMS)))
 
@@ -141,25 +141,25 @@ def test_a_checkpoint_does_not_overrule_max_rows():
 @pytest.mark.parametrize(
     ("every_k", "options", "message"),
     [
-        (4, {"sparse": "tables", "max_rows": 16}, r"\['items'\].*Use max_rows=160"),
-        (4, {"max_rows": {"items": 160, "users": 31, "days": 32}}, r"\['users'\].*Use max_rows=32"),
-        (4, {"sparse": "tables", "max_rows": {"users": 32}}, r"has no size for params\['tables'\]"),
+        (4, {"max_rows": {"tables": 16}}, r"\['items'\].*Use 160"),
+        (4, {"max_rows": {"items": 160, "users": 31, "days": 32}}, r"\['users'\].*Use 32"),
+        (4, {"max_rows": 9}, "does not say which tables it is for"),
         (4, {"max_rows": {"usrs": 32}}, "'usrs' matches no parameter"),
         (4, {"max_rows": {"users": 0}}, r"max_rows\['users'\]=0"),
-        (4, {"grads_like": LIKE, "max_rows": 9}, "Leave those out"),
+        (4, {"grads_like": LIKE, "max_rows": {"": 9}}, "Leave that out"),
         (4, {"grads_like": LIKE["tables"]}, "grads_like and the parameters differ"),
         (lambda _: 4, {"grads_like": LIKE}, "every_k is scheduled"),
     ],
 )
 def test_a_size_that_cannot_serve_is_named(every_k, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         run(accumulate(INNER, every_k, **options), [0])
 
 
 @pytest.mark.counts
 def test_a_call_that_closes_no_window_does_not_pass_over_the_buffer():
     table, ids = jax.ShapeDtypeStruct((10**6, 8), jnp.float32), jnp.arange(64)
-    tx = accumulate(sparse_rows(SGD), 320, sparse=True, max_rows=320 * 64)
+    tx = accumulate(sparse_rows(SGD), 320, max_rows={"": 320 * 64})
     step = make_step(batch_grad(lambda table, ids: jnp.sin(table[ids]), sparse=True), tx)
     program = Program(compiled(step, table, jax.eval_shape(tx.init, table), ids, donate=(0, 1)))
     passes = [x for x in program.on_every_call("fusion", "copy") if x.elements >= 320 * 64]
@@ -317,3 +317,11 @@ def test_only_rows_that_were_merged_skip_the_next_merge():
     assert row_sparse.merged(merged) is merged
     repeated = jax.tree.map(lambda x: x[jnp.array([0, 0])], merged)
     assert train(sparse_rows(optax.clip(1.5)), [repeated], jnp.zeros(2))[0].tolist() == [1.5, 0]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_window_with_no_buffer_leaves_the_other_rows_alone(depth):
+    inner = partition_tables("table", tables=accumax.adamw(0.1, weight_decay=1.0), dense=SGD)
+    params, grads = {"table": jnp.ones((3, 2))}, {"table": RowSparse([0], [[1.0, 0.0]], 3)}
+    tx = accumulate(accumulate(inner, 1) if depth == 2 else inner, 2)
+    assert_close(train(tx, [grads] * 2, params)[0]["table"], jnp.array([[0.8, 0.9], [1, 1], [1, 1]]))

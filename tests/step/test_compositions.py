@@ -56,12 +56,12 @@ def test_a_random_composition_equals_float64(seed):
     tx = accumax.adagrad(0.2) if dtype == np.float32 else accumax.master_weights(accumax.adagrad(0.2))
     tx, calls = optax.chain(accumax.clip_by_global_norm(2.0), accumax.sparse_rows(tx)), 1
     for k in windows:
-        rows = {"sparse": sparse, "max_rows": 64} if sparse and len(windows) == 1 and choose(True, False) else {}
+        rows = {"max_rows": {sparse: 64}} if sparse and len(windows) == 1 and choose(True, False) else {}
         tx, calls = accumax.accumulate(tx, k, gate=choose("loop", "select"), **rows), calls * k
     grad_fn = accumax.batch_grad(
         loss_fn, microbatch_size=choose(None, 1, 2, 3), select=hardest and accumax.hardest(hardest), sparse=sparse
     )
-    step = jax.jit(accumax.make_step(grad_fn, tx, in_place=choose(True, True, False)), donate_argnums=(0, 1))
+    step = jax.jit(accumax.make_step(grad_fn, tx), donate_argnums=(0, 1))
 
     dense = {"w": jnp.asarray(start["w"]), "b": jnp.asarray(start["b"])}
     params = {"table": jnp.asarray(start["table"]), "dense": accumax.pack(dense) if packed else dense}

@@ -65,7 +65,7 @@ JOBS = {
     "MultiSteps": ({}, accumax.MultiSteps(ADAMW, 3)),
     "chosen rows": (
         {"sparse": "table", "select": accumax.hardest(3)},
-        accumulate(ROWS, 3, sparse="table", max_rows=18),
+        accumulate(ROWS, 3, max_rows={"table": 18}),
     ),
     "rows into a dense sum": ({"sparse": "table"}, accumulate(ADAMW, 3)),
     "packed": ({}, accumulate(ADAMW, 3)),
@@ -82,6 +82,7 @@ def test_a_step_equals_the_plain_calls_and_either_closes_the_window_of_the_other
     runs = {steps: (params, tx.init(params)) for steps in [(plain,), (fused,), (fused, plain)]}
     for i in range(8):
         batch, weights = batch_of(i), np.float32([1, 0, 2, 1, 0, 0]) * (i != 1) + (i == 5)
+        weights = None if name == "MultiSteps" else weights
         if name == "skipping" and i == 3:
             batch["y"] *= jnp.nan
         results = {steps: steps[i % len(steps)](*x, batch, weights=weights, flush=i == 4) for steps, x in runs.items()}
@@ -157,13 +158,64 @@ def test_a_call_that_closes_no_window_leaves_every_bit_of_the_parameters():
     assert_same_bits(jax.jit(functools.partial(apply_gradients, tx))(jnp.ones(3), tx.init(params), params)[0], params)
 
 
-def test_a_flush_closes_the_window_of_multi_steps_or_gets_a_warning():
+def test_a_flush_closes_the_window_of_multi_steps_or_is_refused():
     def flushed(tx):
         return make_step(batch_grad(jnp.multiply), tx)(0.0, tx.init(0.0), jnp.array([1.0, 3.0]), flush=True)[0]
 
     assert flushed(accumax.MultiSteps(SGD, 4)) == flushed(optax.chain(accumax.MultiSteps(SGD, 4))) == -2
-    with pytest.warns(UserWarning, match="optax.MultiSteps ignores flush="):
-        assert flushed(optax.MultiSteps(SGD, 4)) == 0
+    for tx in (stock := optax.MultiSteps(SGD, 4), optax.chain(stock), optax.chain(accumax.MultiSteps(SGD, 1), stock)):
+        with pytest.raises(ValueError, match=r"optax\.MultiSteps ignores flush="):
+            flushed(tx)
+
+
+@pytest.mark.parametrize("window", [optax.MultiSteps, accumax.MultiSteps, lambda *x: optax.chain(optax.MultiSteps(*x))])
+def test_multi_steps_refuses_calls_that_may_weigh_unequally(window):
+    tx, x, refusal = (
+        window(SGD, 2),
+        jnp.ones(4),
+        pytest.raises(ValueError, match=r"mean of means\. Use accumax\.accumulate"),
+    )
+    with refusal:
+        make_step(batch_grad(lambda w, x: (w * x).mean(where=x > 0), mean_over=lambda x: (x > 0).sum()), tx)(
+            0.0, tx.init(0.0), x
+        )
+    step = make_step(batch_grad(jnp.multiply), tx)
+    with refusal:
+        step(0.0, tx.init(0.0), x, weights=x)
+    with refusal:
+        apply_gradients(tx, 1.0, tx.init(0.0), 0.0, weight=3)
+    carry = step(0.0, tx.init(0.0), x)[:2]
+    assert step(*carry, 3 * x)[0] == -2
+    with refusal:
+        step(*carry, x[:1])
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [SGD, optax.chain(optax.clip_by_global_norm(8.0), SGD), optax.MultiSteps(SGD, 1), accumax.MultiSteps(SGD, 1)],
+    ids=["stock", "a clip", "optax.MultiSteps", "MultiSteps"],
+)
+def test_a_step_undoes_a_loss_scale_for_any_optimizer(tx):
+    step = jax.jit(make_step(batch_grad(jnp.multiply), tx))
+    after = lambda factor: step(0.0, tx.init(0.0), jnp.full(2, 4096.0), extra_args={"rescale_grad": factor})[:2]
+    assert after(1 / 1024)[0] == -4
+    assert_close(after(jnp.nan), (0, tx.init(0.0)))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: tx, lambda tx: accumulate(tx, 2), lambda tx: optax.chain(accumulate(tx, 2))]
+)
+@pytest.mark.parametrize("name", ["weights", "loss_scale"])
+def test_an_extra_argument_that_nothing_reads_is_refused(wrap, name):
+    def step(tx):
+        return make_step(batch_grad(jnp.multiply), tx)(
+            0.0, tx.init(0.0), jnp.ones(2), flush=True, extra_args={name: 3.0}
+        )
+
+    with pytest.raises(ValueError, match=f"No transformation reads {name}="):
+        step(wrap(SGD))
+    reader = lambda g, state, params=None, **extra: (extra[name] * g, state)
+    assert step(wrap(optax.GradientTransformationExtraArgs(optax.init_empty_state, reader)))[0] == 3
 
 
 MEAN_LOSS = batch_grad(transformer.mean_loss, mean_over=transformer.real_tokens, microbatch_size=1)
@@ -187,11 +239,6 @@ def through(grad_fn, tx, **options):
 )
 def test_a_step_keeps_one_gradient(way):
     assert bytes_a_parameter(way) < 17  # The weights and two moments are 12 bytes, and each gradient is 4.
-
-
-@pytest.mark.counts
-def test_in_place_false_turns_the_rewriting_off():
-    assert bytes_a_parameter(through(MEAN_LOSS, WINDOW, in_place=False)) > 19.5
 
 
 @pytest.mark.counts

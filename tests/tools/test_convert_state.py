@@ -52,7 +52,14 @@ def test_an_open_window_of_optax_multi_steps_goes_on(summed, calls, form):
 
 def test_a_summed_window_stays_a_sum():
     old, new = optax.MultiSteps(optax.sgd(1.0), 3, use_grad_mean=False), accumulate(optax.sgd(1.0), 3, reduction="sum")
-    assert resumed(old, new, lambda x: x, 2, jnp.zeros(()), [1.0, 2.0, 4.0], summed=True)[0] == -7
+    assert resumed(old, new, lambda x: x, 2, jnp.zeros(()), [1.0, 2.0, 4.0], summed=True, call_weight=1)[0] == -7
+
+
+def test_an_open_window_of_multi_steps_needs_its_weight():
+    old, new = optax.MultiSteps(optax.sgd(1.0), 2), accumulate(optax.sgd(1.0), 2)
+    with pytest.raises(ValueError, match=r"holds 1 calls.*Pass call_weight="):
+        convert_state(train(old, [4.0])[1], new.init(0.0))
+    assert accumax.update_count(convert_state(train(old, [4.0, 4.0])[1], new.init(0.0))) == 1
 
 
 @FORMS

@@ -60,7 +60,7 @@ def test_known_parts():
 
 def test_only_the_second_axis_is_cut_and_only_on_the_right():
     mask, key = jnp.array([[0, 1, 0, 0], [0, 0, 0, 0]]), jax.random.split(jax.random.key(0))
-    batch = [mask, jnp.ones((2, 4, 4)), np.ones((2, 1, 4)), np.ones((2, 5)), key]
+    batch = [mask, jnp.ones((2, 4, 4)), np.ones((2, 1, 4)), np.full((2, 5), 2), key]
     (part,) = split_by_length(batch, mask, max_tokens=2)
     assert [x.shape for x in part] == [(1, 2), (1, 2, 4), (1, 1, 4), (1, 5), (1,)]
     assert [isinstance(x, jax.Array) for x in part] == [True, True, False, False, True]
@@ -77,8 +77,8 @@ TABLE, BATCH = np.asarray(normal(0, 8, 2)), batch_of([8, 0, 1, 2, 2, 1, 0, 3, 1,
 
 @pytest.mark.parametrize("way", ["checkpoints", "rows", "mesh"])
 def test_a_window_of_parts_makes_the_update_of_the_whole_batch(way):
-    rows = {"sparse": True, "max_rows": 128} if way == "rows" else {}
-    options = {"has_aux": True, "aux_reduction": "sum", "sparse": rows.get("sparse")}
+    rows = {"max_rows": {"": 128}} if way == "rows" else {}
+    options = {"has_aux": True, "aux_reduction": "sum", "sparse": True if rows else None}
     axis = {"axis_name": "data"} if way == "mesh" else {}
     grad_fn = batch_grad(loss_fn, mean_over=lambda batch: batch["mask"].sum(), **options, **axis)
     tx = accumulate(accumax.sparse_rows(SGD), every_k=None, metrics={"tokens": "sum"}, **rows, **axis)
@@ -98,7 +98,7 @@ def test_a_window_of_parts_makes_the_update_of_the_whole_batch(way):
 
 
 def test_with_no_length_a_buffer_that_fills_closes_the_window():
-    tx, grad = accumulate(accumax.sparse_rows(SGD), None, sparse=True, max_rows=2), accumax.RowSparse([0], [1.0], 2)
+    tx, grad = accumulate(accumax.sparse_rows(SGD), None, max_rows={"": 2}), accumax.RowSparse([0], [1.0], 2)
     assert [accumax.update_count(train(tx, [grad] * n, jnp.zeros(2))[1]) for n in (2, 3)] == [0, 1]
     with pytest.raises(ValueError, match=r"None\. Give max_rows="):
         accumulate(SGD, None, grads_like=grad)
@@ -118,6 +118,8 @@ def test_with_no_length_a_buffer_that_fills_closes_the_window():
         ({"buckets": [0, 8]}, "buckets=0"),
         ({"buckets": 8}, "is not a list"),
         ({"multiple_of": 3}, "Pad it to 18"),
+        ({"cut": "tokns"}, "cut='tokns' matches no leaf"),
+        ({"cut": "id"}, r"marks batch\['id'\].*no axis as long"),
         ({"multiple_of": 0}, "multiple_of=0"),
     ],
 )
@@ -129,3 +131,35 @@ def test_bad_input_names_its_remedy(options, message):
 def test_a_call_under_jit_is_refused():
     with pytest.raises(TypeError, match=r"Call it outside jax\.jit"):
         jax.jit(lambda batch: split_by_length(batch, BATCH["mask"]))(BATCH)
+
+
+def test_a_source_that_is_longer_than_its_target_is_kept():
+    batch = {"source": np.arange(8) < np.array([[8], [8], [8]]), "target": np.arange(8) < np.array([[1], [1], [0]])}
+    parts = split_by_length(batch, batch["target"], max_tokens=8)
+    assert sum(part["source"].sum() for part in parts) == 16
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ({"response": np.ones((16, 3), bool), "advantages": np.full((16, 3), 0.5)}, "mask of the last tokens"),
+        ({"features": np.full((16, 8), 0.5)}, "or features"),
+    ],
+)
+def test_a_leaf_that_leaves_room_for_doubt_needs_cut(others, message):
+    with pytest.raises(ValueError, match=rf"batch\['{next(iter(others))}'\].*{message}.*cut="):
+        split_by_length(BATCH | others, BATCH["mask"], 8)
+    for cut in ("tokens|mask", {name: name in ("tokens", "mask") for name in BATCH | others}):
+        last = split_by_length(BATCH | others, BATCH["mask"], 8, cut=cut)[-1]
+        assert last["tokens"].shape[1] == last["mask"].shape[1] < 8
+        assert all(last[name].shape[1] == x.shape[1] for name, x in others.items())
+
+
+def test_pairs_are_split_by_the_longer_of_the_two():
+    mask = np.arange(8) < np.array([[1, 2], [8, 1], [2, 1], [1, 1], [2, 2]])[..., None]
+    batch = {"mask": mask, "x": np.ones((5, 2, 8, 3)), "prompt": np.full((5, 8), 7)}
+    with pytest.raises(ValueError, match=r"batch\['prompt'\].*cut="):
+        split_by_length(batch, mask, 16)
+    parts = split_by_length(batch, mask, 16, cut="mask|x")
+    assert [part["x"].shape for part in parts] == [(1, 2, 8, 3), (4, 2, 2, 3)]
+    assert sum(part["mask"].sum() for part in parts) == mask.sum()

@@ -268,14 +268,6 @@ def test_the_gate_works_in_place_whatever_the_order_of_the_results():
     assert scratch(step, tx.init(params), params, params, donate=(0, 1)) < params[0].nbytes
 
 
-def test_a_leaf_with_no_gradient_in_the_first_call_starts_from_zero():
-    tx = accumulate(SGD, 2)
-    _, state = train(tx, [{"w": 8.0}] * 2, {"w": 0.0})
-    with pytest.warns(UserWarning, match=r"grads\['w'\] has no gradient.*Pass zeros, or freeze"):
-        _, state = tx.update({"w": None}, state)
-    assert tx.update({"w": 2.0}, state)[0] == {"w": -1}
-
-
 def test_accumulation_steps():
     assert accumax.accumulation_steps(np.int64(96), 32) == 3
     with pytest.raises(ValueError, match=r"=1000 .*=32 .*=4\. Use 896 or 1024\."):

@@ -62,9 +62,10 @@ def test_the_rounding_has_a_derivative_of_1():
     accumax.check_exact(grad_fn, 0.3, normal(0, 16) + 2)
 
 
-def test_under_make_step_the_dtype_of_a_window_wins():
+def test_a_dtype_that_a_window_would_overrule_is_refused():
     tx, grad_fn = accumulate(SGD, 1), batch_grad(jnp.multiply, microbatch_size=1, accumulator_dtype=HALF)
-    assert_close(make_step(grad_fn, tx)(0.0, tx.init(0.0), jnp.array([1.001, 1.003]))[0], -1.002)
+    with pytest.raises(ValueError, match=r"accumulator_dtype=bfloat16.*Give accumulate the same"):
+        make_step(grad_fn, tx)(0.0, tx.init(0.0), jnp.ones(2))
 
 
 @pytest.mark.counts

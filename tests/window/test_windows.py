@@ -1,5 +1,6 @@
 """Windows at their edges: odd lengths, odd inner optimizers, odd keywords, and metrics."""
 
+import functools
 import sys
 
 import jax
@@ -17,12 +18,13 @@ WINDOWS = pytest.mark.parametrize("window", [accumulate, accumax.MultiSteps])
 
 
 @WINDOWS
-def test_a_leaf_that_loses_its_gradient_gets_a_warning_and_a_frozen_one_never_moves(window):
-    tx, params = window(accumax.adamw(0.1, weight_decay=1.0), 2), {"w": 1.0, "frozen": None}
+def test_a_leaf_that_loses_its_gradient_is_refused_and_a_frozen_one_never_moves(window):
+    tx, params = window(SGD, 2), {"w": 1.0, "frozen": None}
     _, state = tx.update({"w": 4.0, "frozen": None}, tx.init(params), params)
-    with pytest.warns(UserWarning, match=r"grads\['w'\] has no gradient"):
-        updates, _ = tx.update({"w": None, "frozen": None}, state, params)
-    assert updates == {"w": None, "frozen": None}
+    with pytest.raises(ValueError, match=r"grads\['w'\] is None.*Pass zeros"):
+        tx.update({"w": None, "frozen": None}, state, params)
+    assert tx.update({"w": 0.0, "frozen": None}, state, params)[0] == {"w": -2, "frozen": None}
+    assert window(SGD, 1).update({"w": None, "frozen": None}, tx.init(params), params)[0] == dict.fromkeys(params)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -46,16 +48,32 @@ def test_a_summed_gradient_comes_with_a_summed_value():
 
 
 @pytest.mark.parametrize(
-    ("window", "dtype", "k"),
+    "make",
     [
-        (accumulate, jnp.float16, 16),
-        (accumax.MultiSteps, jnp.bfloat16, 512),
-        (accumax.MultiSteps, jnp.bfloat16, lambda _: 2),
+        functools.partial(accumulate, SGD, 16),
+        functools.partial(accumax.MultiSteps, SGD, 16, use_grad_mean=False),
+        functools.partial(batch_grad, jnp.multiply),
     ],
 )
-def test_a_sum_that_is_too_narrow_gets_a_warning(window, dtype, k):
-    with pytest.warns(UserWarning, match="[Ll]eave accumulator_dtype out"):
-        window(SGD, k, accumulator_dtype=dtype)
+def test_a_sum_that_would_overflow_is_refused(make):
+    with pytest.raises(ValueError, match=r"float16 overflows.*Use bfloat16"):
+        make(accumulator_dtype=jnp.float16)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_narrow_running_mean_does_not_stall(dtype):
+    tx, w = accumax.MultiSteps(SGD, 4096, accumulator_dtype=dtype), jnp.zeros(512)
+    call = lambda i, carry: stepper(tx)(*carry, jnp.full(512, jnp.where(i < 2048, 1, 1.25)))
+    assert jax.lax.fori_loop(0, 4096, call, (w, tx.init(w)))[0].mean() == pytest.approx(-1.125, rel=0.01)
+
+
+def test_weights_that_would_lose_the_gradient_are_refused_or_give_nan():
+    tx = accumulate(SGD, 2)
+    for weight in (1e-30, 1e30):
+        with pytest.raises(ValueError, match="Rescale the weights"):
+            tx.update(1.0, tx.init(0.0), weight=weight)
+    assert jnp.isnan(train(tx, [1e-10] * 2, weight=[1e-30] * 2)[0])
+    assert train(tx, [9.0, 2.0], weight=[1e-30, 1.0])[0] == -2
 
 
 def test_a_short_bfloat16_window_is_right():
@@ -78,8 +96,8 @@ def test_a_diverged_model_is_logged_as_skipped():
         (accumax.adamw(0.1), "rescale_grads", "rescale_grad"),
     ],
 )
-def test_a_near_miss_keyword_gets_a_warning(tx, given, meant):
-    with pytest.warns(UserWarning, match=f"does not read {given}=. If you meant {meant}="):
+def test_a_misspelt_keyword_is_refused(tx, given, meant):
+    with pytest.raises(ValueError, match=f"does not read {given}=. If you meant {meant}="):
         tx.update(1.0, tx.init(0.0), 0.0, **{given: 3})
 
 
@@ -96,12 +114,10 @@ def test_an_inner_with_structures_of_its_own_is_refused(window):
         train(window(optax.monitor({"norm": optax.tree.norm}), 2), [1.0])
 
 
-@pytest.mark.parametrize(
-    "inner", [accumax.master_weights(SGD), accumulate(SGD, 1)], ids=["master_weights", "accumulate"]
-)
-def test_apply_if_finite_around_bfloat16(inner):
+@pytest.mark.parametrize("wrap", [accumax.master_weights, lambda tx: accumulate(accumax.master_weights(tx), 1)])
+def test_apply_if_finite_inside_a_wrapper_of_bfloat16(wrap):
     one = jnp.ones((), jnp.bfloat16)
-    assert train(optax.apply_if_finite(inner, 3), [one, jnp.nan * one, one], 4 * one)[0] == 2
+    assert train(wrap(optax.apply_if_finite(SGD, 3)), [one, jnp.nan * one, one], 4 * one)[0] == 2
 
 
 def test_no_tracer_leaks():
