@@ -17,6 +17,7 @@ from accumax._optim.packed import Packed, pack
 from accumax._sparse.partition_tables import partition_tables
 from accumax._sparse.row_sparse import RowSparse
 from accumax._sparse.sparse_rows import sparse_rows
+from accumax._split.microbatch import microbatch
 from accumax._step.steps import apply_gradients, make_step
 from accumax._tools.check_exact import check_exact
 from accumax._tools.convert_state import convert_state
@@ -59,6 +60,7 @@ __all__ = [
     "make_step",
     "mask_hard_examples",
     "master_weights",
+    "microbatch",
     "mine_triplets",
     "pack",
     "partition_tables",

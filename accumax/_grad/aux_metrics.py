@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from accumax._grad.microbatches import check_per_example, leaves_that_grow
+from accumax._grad.each import check_per_example, leaves_that_grow
 from accumax._util.averages import REDUCTIONS, Reduction, reduce_metric
 from accumax._util.checks import check_choice, warn
 from accumax._util.leading_axis import batch_size

@@ -33,7 +33,7 @@ class Differentiated(NamedTuple):
 
 def differentiate(plan: Plan, inputs: Inputs, weights: Array | None, weight: Array, sums: Sums) -> Differentiated:
     """Add the gradient of a microbatch's weighted losses to the sums. `weight` is the total of its `weights`."""
-    dense = tied_to(plan.loss.dense, sums.totals) if plan.microbatches.number > 1 else plan.loss.dense
+    dense = tied_to(plan.loss.dense, sums.seed) if plan.microbatches.number > 1 else plan.loss.dense
 
     def result_of(dense: Arrays, tables: Arrays) -> Result:
         if plan.loss.call.options.remat:

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from accumax._grad.examples import Examples, has_weight, spread_weights
 from accumax._grad.loss import Inputs, Loss
-from accumax._grad.microbatches import Microbatch, Outputs
 from accumax._grad.model_state import next_streams
 from accumax._mining.selectors import Selection, run_selector
+from accumax._split.microbatches import Microbatch, Outputs
 from accumax._util.averages import average, weighted
 from accumax._util.leading_axis import take_rows, where_rows, whole_rows
 from accumax._util.mesh_axes import gather_all

@@ -8,18 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from accumax._grad.devices import device_keys, on_each_device
-from accumax._grad.microbatches import (
-    Microbatch,
-    Microbatches,
-    Outputs,
-    check_per_example,
-    check_repeatable,
-    key_argument,
-    leaves_that_grow,
-)
+from accumax._grad.each import check_per_example, check_repeatable, key_argument, leaves_that_grow
 from accumax._grad.model_state import check_counters, next_state, own_state, shared_state
 from accumax._jaxpr.calls import equations, kind
 from accumax._jaxpr.interpreter import trace
+from accumax._split.microbatches import Microbatch, Microbatches, Outputs
 from accumax._util.checks import check_function, is_traced, static_count, warn
 from accumax._util.dtypes import is_inexact, is_narrow, widen
 from accumax._util.leading_axis import batch_size

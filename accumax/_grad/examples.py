@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from accumax._grad.microbatches import Microbatch, Microbatches
+from accumax._split.microbatches import Microbatch, Microbatches
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import along_rows, batch_size, join_runs, put_rows, split_runs, take_rows, where_rows
 from accumax._util.sharding import mesh_of

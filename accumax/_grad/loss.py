@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from accumax._grad.call import GradCall
-from accumax._grad.microbatches import check_per_example, key_argument
+from accumax._grad.each import check_per_example, key_argument
 from accumax._sparse.lookups import WithOffsets
 from accumax._sparse.tables import Table
 from accumax._util.checks import check_scalar

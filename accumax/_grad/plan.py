@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._grad.aux_metrics import AuxLayout
+from accumax._grad.each import check_repeatable
 from accumax._grad.examples import Cutter, Examples
 from accumax._grad.loss import Inputs, Loss
-from accumax._grad.microbatches import Microbatch, Microbatches, Outputs, check_repeatable
 from accumax._grad.model_state import check_counters
 from accumax._grad.probe import Probe
+from accumax._split.microbatches import Microbatch, Microbatches, Outputs
 from accumax._util.averages import power_of_two_near
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import is_inexact

@@ -10,12 +10,12 @@ from accumax._grad.backward import differentiate
 from accumax._grad.destination import Sums
 from accumax._grad.examples import has_weight
 from accumax._grad.loss import Arrays, Inputs
-from accumax._grad.microbatches import Microbatch, Outputs
 from accumax._grad.model_state import next_state
 from accumax._grad.plan import Plan
 from accumax._jaxpr.run_if import run_if
 from accumax._sparse.gradients import Gradient
 from accumax._sparse.row_sparse import RowSparse
+from accumax._split.microbatches import Microbatch, Outputs
 from accumax._util.leading_axis import alike_along_rows, where_rows
 from accumax._util.mesh_axes import gather_all, vary, varying_axes
 from accumax._util.rounding import seed_of

@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.ref import AbstractRef
 
 from accumax._jaxpr.interpreter import Program, type_of
+from accumax._util.checks import is_users_file
 from accumax._util.trees import PyTree
 from accumax._util.xla import behind_barrier
 
@@ -42,6 +43,17 @@ def refs_of(eqn: JaxprEqn) -> list[Var]:
     return [x for x in eqn.invars if isinstance(x, Var) and isinstance(x.aval, AbstractRef)]
 
 
+def has_effect(eqn: JaxprEqn) -> bool:
+    """Recognise what must run just once: a callback, a write, or `rng_uniform`, which would draw other numbers."""
+    is_more_than_collective = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+    return is_more_than_collective or any(kind(x) == "rng_uniform" for x in within(eqn))
+
+
+def is_librarys(eqn: JaxprEqn) -> bool:
+    """Recognise the call of a function such as `jnp.take`. JAX keeps its jaxpr, with the line that first called it."""
+    return eqn.primitive.name == "jit" and not is_users_file(eqn.params["jaxpr"].debug_info.func_filename or "")
+
+
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """Yield an equation, and those inside its loops, branches and calls."""
     yield eqn
@@ -55,19 +67,31 @@ def equations(program: Program) -> Iterator[JaxprEqn]:
 
 
 class Call(NamedTuple):
-    """A `jax.jit` or a `jax.checkpoint`, whose operands and results are those of its body."""
+    """A `jax.jit`, a `jax.checkpoint` or a split call, whose operands and results are those of its body."""
 
     body: Program
     settings: Mapping[str, PyTree]
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Call | None":
-        is_call = kind(eqn) in ("jit", "remat2", "RematTraced")
+        is_call = kind(eqn) in ("jit", "remat2", "RematTraced") or (
+            kind(eqn) == "accumax_split" and not eqn.params["split"].sums
+        )
         return cls(bodies(eqn)[0], _settings(eqn)) if is_call else None
 
     @property
     def is_checkpoint(self) -> bool:
         return "policy" in self.settings
+
+    @property
+    def split(self) -> Callable[..., PyTree] | None:
+        """Of a split call: what makes one with the same settings, of a function and its operands."""
+        return self.settings.get("split")
+
+    def held(self, count: int) -> Sequence[bool]:
+        """Return which operands are behind a barrier. In a backward pass, that is all that is left of a checkpoint."""
+        flags = self.settings.get("prevent_cse", True) if self.settings.get("differentiated") else False
+        return flags if isinstance(flags, tuple) else [flags] * count
 
     @property
     def places_arrays(self) -> bool:
@@ -76,15 +100,15 @@ class Call(NamedTuple):
         return any(isinstance(x, jax.sharding.Sharding) for x in shardings)
 
     def run(self, body: Callable[[Sequence[PyTree]], Result], operands: Sequence[PyTree]) -> Result:
-        """Call `body` in place of its own. A `jit` is inlined, and a checkpoint stays one."""
+        """Call `body` in place of its own. A `jit` is inlined, and the others stay what they are."""
+        if self.split:
+            return self.split(body, operands)
         if not self.is_checkpoint:
             return body(operands)
-        prevent_cse = self.settings.get("prevent_cse", True)
         if not self.settings.get("differentiated"):
-            policy = self.settings["policy"]
-            return jax.checkpoint(body, prevent_cse=any(jax.tree.leaves(prevent_cse)), policy=policy)(operands)
-        # In a backward pass, all that is left of a checkpoint is the barrier that JAX puts before the recomputation.
-        flags = prevent_cse if isinstance(prevent_cse, tuple) else [prevent_cse] * len(operands)
+            prevent_cse = any(jax.tree.leaves(self.settings.get("prevent_cse", True)))
+            return jax.checkpoint(body, prevent_cse=prevent_cse, policy=self.settings["policy"])(operands)
+        flags = self.held(len(operands))
         held = behind_barrier({i: x for i, x in enumerate(operands) if flags[i]})
         return body([held.get(i, x) for i, x in enumerate(operands)])
 

@@ -17,7 +17,7 @@ NOTHING: Facts = frozenset()
 Transfer: TypeAlias = Callable[[JaxprEqn, Facts], Facts]
 """From an equation, and the facts of all its operands together, to the facts of its results."""
 
-_CALLS = ("jit", "remat2", "RematTraced", "custom_jvp_call", "custom_vjp_call", "shard_map")
+_CALLS = ("jit", "remat2", "RematTraced", "custom_jvp_call", "custom_vjp_call", "shard_map", "accumax_split")
 
 
 class Flow:

@@ -95,9 +95,12 @@ def _evaluate(program: Program, results: TreeDef, constants: Sequence[Array], *a
 
 def shape_of(atom: Atom) -> jax.ShapeDtypeStruct:
     """Return the type of a variable in the form that `trace` takes for an argument."""
-    x = type_of(atom)
-    sharding = None if x.sharding.mesh.empty else x.sharding
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, manual_axis_type=x.manual_axis_type)
+    return as_shape(type_of(atom))
+
+
+def as_shape(aval: PyTree) -> jax.ShapeDtypeStruct:
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type)
 
 
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> Traced:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from accumax._jaxpr.calls import Call, Scan, Trip, bodies, kind, refs_of, within
+from accumax._jaxpr.calls import Call, Scan, Trip, bodies, has_effect, kind, refs_of, within
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
 from accumax._util.trees import PyTree
 
@@ -44,7 +44,7 @@ def with_checkpoints(fn: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
 
 def _flatten(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
     """The rule that inlines each `jit`, and checkpoints the body of each scan."""
-    if (call := Call.of(eqn)) and not (call.is_checkpoint or call.places_arrays):
+    if (call := Call.of(eqn)) and not (call.is_checkpoint or call.split or call.places_arrays):
         return run(call.body, operands, _flatten)
     if not (scan := Scan.of(eqn)) or _has_checkpoint(scan.body):
         return bind(eqn, operands)
@@ -69,14 +69,12 @@ def _has_checkpoint(body: Program) -> bool:
 
 
 def _cannot_repeat(eqn: JaxprEqn) -> bool:
-    """A callback would fire twice, a write would happen twice, and `rng_uniform` would draw other numbers."""
-    has_effect = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)  # A collective has that one.
-    return has_effect or any(kind(x) in ("rng_uniform", "new_ref") or refs_of(x) for x in within(eqn))
+    return has_effect(eqn) or any(kind(x) == "new_ref" or refs_of(x) for x in within(eqn))
 
 
 def _stays_alone(eqn: JaxprEqn) -> bool:
     """Inside a segment, a scan or a checkpoint of the user's would be recomputed twice."""
-    return bool(Scan.of(eqn) or ((call := Call.of(eqn)) and call.is_checkpoint)) or _cannot_repeat(eqn)
+    return bool(Scan.of(eqn) or ((call := Call.of(eqn)) and (call.is_checkpoint or call.split))) or _cannot_repeat(eqn)
 
 
 _MAX_PLACES = 1024  # The search is quadratic in the places that it considers.

@@ -57,6 +57,11 @@ def add_outputs(program: Program, args: Sequence[Array], sums: Mapping[int, Sum]
     return [totals.get(i, x) for i, x in enumerate(outputs)]
 
 
+def summed_carries(scan: Scan) -> list[int]:
+    """Return which results of a scan are only sums: each trip adds a term to them, and reads them in no other way."""
+    return _Forms(scan.body, [scan.body.inputs[i] for i in scan.carried]).summed(scan)
+
+
 class _Forms:
     """Which variables of a program a sink is moved past. That is worth it only on the way to a scan or a scatter."""
 
@@ -80,7 +85,7 @@ class _Forms:
                 self._move_past(eqn.outvars[0], eqn.invars[:1], inside=True)
             elif refs_of(eqn) or not eqn.outvars:
                 continue
-            elif (call := Call.of(eqn)) and not call.places_arrays:
+            elif (call := Call.of(eqn)) and not (call.places_arrays or call.split):
                 self._study_call(eqn, call.body)
             elif (scan := Scan.of(eqn)) and scan.options["length"]:
                 self._study_scan(eqn, scan)
@@ -94,6 +99,11 @@ class _Forms:
         for x in found:
             found.extend(self.terms.get(x, ()) if isinstance(x, Var) else ())
         return found
+
+    def summed(self, scan: Scan) -> list[int]:
+        """Return which carried values of the scan, whose body this is, come out as they went in plus a term."""
+        pairs = enumerate(zip([scan.body.inputs[i] for i in scan.carried], scan.body.outputs, strict=False))
+        return [n for n, (start, end) in pairs if self._leads_on(start) and any(x is start for x in self.summands(end))]
 
     def _leads_on(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and (atom in self.terms or atom in self.added_outside)
@@ -113,11 +123,9 @@ class _Forms:
                 self._move_past(var, [leading[x] for x in handed_on], inside=True)
 
     def _study_scan(self, eqn: JaxprEqn, scan: Scan) -> None:
-        starts = [scan.body.inputs[i] for i in scan.carried]
-        inside = self.bodies[eqn.outvars[0]] = _Forms(scan.body, starts)
-        for var, i, start, end in zip(eqn.outvars, scan.carried, starts, scan.body.outputs, strict=False):
-            if inside._leads_on(start) and any(x is start for x in inside.summands(end)):
-                self._move_past(var, [eqn.invars[i]], inside=True)
+        inside = self.bodies[eqn.outvars[0]] = _Forms(scan.body, [scan.body.inputs[i] for i in scan.carried])
+        for n in inside.summed(scan):
+            self._move_past(eqn.outvars[n], [eqn.invars[scan.carried[n]]], inside=True)
         for var in eqn.outvars[len(scan.carried) :]:
             self._move_past(var, inside=True)
 

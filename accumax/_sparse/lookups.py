@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import Call, Scan, Trip
+from accumax._jaxpr.calls import Call, Scan, Trip, is_librarys
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of, users_line
 from accumax._jaxpr.scatters import clip_ids, row_ids, rows_last, sets_rows
 from accumax._sparse.row_sparse import RowSparse, concatenate_rows
 from accumax._sparse.tables import AnyTable, Derived, Table, keeps_rows, refuse, rows_of, whole
-from accumax._util.checks import is_users_file, warn
+from accumax._util.checks import warn
 from accumax._util.dtypes import is_inexact, wide
 from accumax._util.leading_axis import where_rows
 from accumax._util.sharding import on_current_mesh, zeros_of
@@ -84,11 +84,7 @@ class _Lookups:
         return None if self._offsets is None else self._offsets[len(self.sites)]
 
     def _call(self, eqn: JaxprEqn, call: Call, operands: Sequence[PyTree]) -> Sequence[PyTree]:
-        # JAX keeps the jaxpr of a function such as `jnp.take`, with the line that first called it.
-        is_library = eqn.primitive.name == "jit" and not is_users_file(
-            eqn.params["jaxpr"].debug_info.func_filename or ""
-        )
-        line = self._line or (users_line(eqn) if is_library else "")
+        line = self._line or (users_line(eqn) if is_librarys(eqn) else "")
         results, sites = call.run(lambda x: run_with_offsets(call.body, x, self._next_offset(), line), operands)
         self.sites.append(sites)
         return results

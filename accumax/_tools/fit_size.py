@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
@@ -12,16 +11,14 @@ import optax
 
 from accumax._optim.half_precision import MasterWeightsState
 from accumax._optim.quantized import Quantized, can_quantize, quantized_zeros
-from accumax._tools.memory import Intermediate, Memory, bytes_of, format_bytes, measure
+from accumax._tools.memory import Intermediate, Memory, bytes_of, measure
+from accumax._util.amounts import format_bytes, parse_bytes
 from accumax._util.checks import check_function, static_count
 from accumax._util.protocol import states_that
 from accumax._util.trees import Argument, PyTree, nodes_of
 from accumax._window.state import AccumulateState
 
 _MAX_COMPILES = 6
-_UNITS = {"": 1} | {
-    prefix + mark: base**power for power, prefix in enumerate("kmgt", 1) for mark, base in (("", 1000), ("i", 1024))
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,10 +187,7 @@ def _parse_budget(budget: float | str | None) -> int:
                 'budget="8GiB".'
             )
         return limit
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt]i?)?b)?\s*", str(budget).lower())
-    if not match or (count := int(float(match[1]) * _UNITS[match[2] or ""])) < 1:
-        raise ValueError(f'budget={budget!r} is not an amount of memory. Pass bytes, or a string such as "40GiB".')
-    return count
+    return parse_bytes("budget", budget)
 
 
 def may_be_logits(x: Intermediate, params: PyTree) -> bool:

@@ -93,13 +93,6 @@ def _user_lines(text: str) -> dict[str, str]:
     return lines
 
 
-def format_bytes(count: float) -> str:
-    if math.isinf(count):
-        return "more than the compiler could place"
-    power = min(int(math.log2(max(count, 1)) // 10), 4)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
 def measure(jitted: Callable[..., object], args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> Memory:
     lower = getattr(jitted, "lower", None)
     if lower is None:

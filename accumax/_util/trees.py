@@ -98,14 +98,14 @@ def _is_module(node: object) -> bool:
     return is_instance_of(node, "equinox", "Module")
 
 
-def _is_array(leaf: object) -> bool:
+def is_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def is_parameter(tree: PyTree) -> list[bool]:
     """Return which leaves are arrays. A Python number counts as one, except inside an Equinox module."""
     return [
-        _is_array(leaf) or (leaf is node and isinstance(leaf, int | float | complex))
+        is_array(leaf) or (leaf is node and isinstance(leaf, int | float | complex))
         for node in jax.tree.leaves(tree, _is_module)
         for leaf in jax.tree.leaves(node)
     ]

@@ -5,6 +5,7 @@ for an H100, by `make test-h100`.
 """
 
 import contextlib
+from collections.abc import Mapping
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ from jax.typing import ArrayLike
 
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import where_rows
+from accumax._util.mesh_axes import varying_axes
 
 Tree = TypeVar("Tree")
+Key = TypeVar("Key")
 
 
 def behind_barrier(tree: Tree) -> Tree:
@@ -23,13 +26,18 @@ def behind_barrier(tree: Tree) -> Tree:
     return lax.optimization_barrier(tree)
 
 
-def tied_to(params: Tree, sums: object) -> Tree:
-    """Return the parameters, so that they seem to change whenever the sums of their gradients do.
+def tied_to(weights: Mapping[Key, Array], number: ArrayLike) -> dict[Key, Array]:
+    """Return the weights, so that they seem to change with the number of the microbatch.
 
     XLA moves whatever is the same on every trip out of a loop. For the loop over microbatches that is the cast of every
     weight to bfloat16, and under FSDP its all-gather, so that a second copy of the whole model would stay in memory.
     """
-    return lax.optimization_barrier((params, sums))[0]
+    tied = dict(weights)
+    # A barrier would make each of its operands vary along the `shard_map` axes of the others.
+    for axes in dict.fromkeys(frozenset(varying_axes(x)) for x in weights.values()):
+        keys = [key for key, x in weights.items() if varying_axes(x) == axes]
+        tied.update(zip(keys, lax.optimization_barrier(([weights[key] for key in keys], number))[0], strict=True))
+    return tied
 
 
 def zero_if(flag: ArrayLike, x: Array) -> Array:

@@ -6,22 +6,45 @@ stretch of every run.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from accumax._sparse.gradients import refuse_overwritten
-from accumax._util.checks import warn
-from accumax._util.dtypes import is_key
 from accumax._util.leading_axis import explicit_row_devices, join_runs, row_devices, split_runs, take_rows, whole_rows
-from accumax._util.mesh_axes import Axes
-from accumax._util.trees import Path, PyTree, flatten_named
+from accumax._util.mesh_axes import as_axes, device_count
+from accumax._util.sharding import explicit_sharding, mesh_of, typed_spec
+from accumax._util.trees import PyTree
 from accumax._util.xla import kept_as_loop
 
 Carry = TypeVar("Carry")
+
+
+class Cut(NamedTuple):
+    """Where an array has its examples: along an axis that is `outer` x the examples of a run x `inner` long.
+
+    `x.reshape(-1, width)` merges the tokens into that axis as `inner`. The runs, and the halves of
+    `concatenate([chosen, rejected])`, are its `outer`.
+    """
+
+    axis: int
+    outer: int = 1
+    inner: int = 1
+
+    def as_factors(self, x: Array) -> Array:
+        """Reshape the axis to those three. The outermost is sharded as the axis was."""
+        before, after, spec = x.shape[: self.axis], x.shape[self.axis + 1 :], typed_spec(x)
+        sharding = explicit_sharding(x, (*spec[: self.axis + 1], None, None, *spec[self.axis + 1 :]))
+        length = x.shape[self.axis] // (self.outer * self.inner)
+        return lax.reshape(x, (*before, self.outer, length, self.inner, *after), out_sharding=sharding)
+
+    def as_axis(self, x: Array) -> Array:
+        """Undo `as_factors`."""
+        end, spec = self.axis + 3, typed_spec(x)
+        shape = (*x.shape[: self.axis], math.prod(x.shape[self.axis : end]), *x.shape[end:])
+        return lax.reshape(x, shape, out_sharding=explicit_sharding(x, (*spec[: self.axis + 1], *spec[end:])))
 
 
 class Microbatch(NamedTuple):
@@ -38,19 +61,33 @@ class Microbatch(NamedTuple):
                 return x
             if self.runs % explicit_row_devices(x):  # The runs would straddle devices.
                 return take_rows(x, self.of(jnp.arange(len(x), dtype=jnp.int32)), spread=True)
-            runs = split_runs(x, self.runs)
-            length = self.size // self.runs
-            return join_runs(lax.dynamic_slice_in_dim(runs, self.start, length, 1, allow_negative_indices=False))
+            return self.part(x, Cut(0, self.runs))
 
         return jax.tree.map(cut, batch)
+
+    def part(self, x: Array, cut: Cut) -> Array:
+        factors, length = cut.as_factors(x), self.size // self.runs
+        return cut.as_axis(
+            lax.dynamic_slice_in_dim(factors, self.start, length, cut.axis + 1, allow_negative_indices=False)
+        )
+
+    def put(self, factors: Array, part: Array, cut: Cut) -> Array:
+        """Write its part into a whole array, whose axis is in three factors."""
+        return lax.dynamic_update_slice_in_dim(
+            factors, cut.as_factors(part), self.start, cut.axis + 1, allow_negative_indices=False
+        )
+
+    def shape_of(self, whole: tuple[int, ...], cut: Cut) -> tuple[int, ...]:
+        return (*whole[: cut.axis], cut.outer * (self.size // self.runs) * cut.inner, *whole[cut.axis + 1 :])
+
+    def places(self, length: int, cut: Cut) -> Array:
+        """Return the indices of its part of an axis."""
+        own = self.start * cut.inner + jnp.arange(self.size // self.runs * cut.inner, dtype=jnp.int32)
+        return (jnp.arange(cut.outer, dtype=jnp.int32)[:, None] * (length // cut.outer) + own).ravel()
 
     def own(self, key: PyTree) -> PyTree:
         """Return this microbatch's own key, or tree of keys."""
         return jax.tree.map(lambda x: jax.random.fold_in(x, self.number), key)
-
-
-def key_argument(key: PyTree) -> dict[str, PyTree]:
-    return {} if key is None else {"key": key}
 
 
 class Outputs(NamedTuple):
@@ -70,8 +107,20 @@ class Microbatches(NamedTuple):
     @classmethod
     def of(cls, batch: PyTree, examples: int, size: int | None) -> "Microbatches":
         """Plan for `examples` examples, which are those of `batch` or are chosen from it."""
-        size = examples if size is None else min(size, examples)
-        runs = math.gcd(max(map(row_devices, jax.tree.leaves(batch))), examples) if examples else 1
+        return cls.in_runs(examples, size or examples, max(map(row_devices, jax.tree.leaves(batch))))
+
+    @classmethod
+    def along(cls, arrays: Sequence[tuple[Array, int]], size: int | None) -> "Microbatches":
+        """Plan for arrays with these axes of examples. Each device along explicit axes gets at least one of them."""
+        if not arrays or size is None:
+            return cls(0, 1, 1)
+        devices = math.lcm(*(device_count(mesh_of(x), as_axes(typed_spec(x)[axis])) for x, axis in arrays))
+        automatic = max(device_count(mesh_of(x), mesh_of(x).auto_axes) for x, _ in arrays)
+        return cls.in_runs(arrays[0][0].shape[arrays[0][1]], max(size - size % devices, devices), devices * automatic)
+
+    @classmethod
+    def in_runs(cls, examples: int, size: int, devices: int) -> "Microbatches":
+        size, runs = min(size, examples), math.gcd(devices, examples) if examples else 1
         if size < runs:
             runs = math.gcd(runs, size)
         return cls(examples, -(-examples // (size - size % runs)) if examples else 1, runs)
@@ -118,36 +167,3 @@ class Microbatches(NamedTuple):
             jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), per_example),
             jax.tree.map(lambda x: lax.collapse(x, 0, 2), per_microbatch),
         )
-
-
-def check_per_example(name: str, tree: PyTree, size: int, remedy: str) -> None:
-    for path, x in jax.tree.leaves_with_path(tree):
-        if jnp.shape(x)[:1] != (size,):
-            raise ValueError(
-                f"{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(x)} for {size} examples, but must be "
-                f"per-example, of shape ({size}, ...). {remedy}"
-            )
-
-
-def leaves_that_grow(fn: Callable[[PyTree], PyTree], batch: PyTree, result: PyTree) -> set[Path] | None:
-    """Return the leaves of `result`, which is `fn(batch)`, that have another shape for twice as many examples.
-
-    Return None if `fn` does not take that many, as one that has the size of its batch built in does not.
-    """
-    try:
-        larger = jax.eval_shape(lambda: fn(jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)))
-    except Exception:  # The user's own assertion is as likely as an error of JAX's.
-        return None
-    old, new = (flatten_named(jax.tree.map(lambda x: str(jnp.shape(x)), tree))[0] for tree in (result, larger))
-    return {path for path in old if old[path] != new.get(path)}
-
-
-def check_repeatable(microbatches: Microbatches, axes: Axes, params: PyTree, args: PyTree) -> None:
-    """Catch what goes wrong when a function that was written for one call gets several."""
-    if microbatches.number > 1 or axes:
-        refuse_overwritten("a sum over microbatches or devices", params, "Use one microbatch, and no axis_name.")
-        if any(map(is_key, jax.tree.leaves(args))):
-            warn(
-                "A random key among the arguments after the batch is the same for every microbatch and device, so they "
-                "would share one dropout mask. Pass it as key=, and let your function take key=."
-            )

@@ -1,0 +1,102 @@
+"""Choosing a plan that is worth running, and refusing a program for which there is none."""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping
+
+from jax.extend.core import JaxprEqn
+
+from accumax._jaxpr.calls import Scan
+from accumax._jaxpr.interpreter import Program
+from accumax._split.graph import LINKS, Graph, Node, Value
+from accumax._split.kinds import Kinds, is_map
+from accumax._split.microbatches import Cut
+from accumax._split.parts import has_indexed_bits
+from accumax._split.plan import MustClose, Plan, Planner, Step, activation_bytes, work
+from accumax._util.amounts import format_bytes
+
+MAX_WHOLE_BYTES = 64 * 2**20  # What cannot be split simply runs whole, up to this much.
+MAX_WHOLE_SHARE = 1 / 4  # And beyond that, up to this share of the unsplit activations.
+MAX_WORK = 3  # Times the multiplications of the unsplit program.
+MAX_PASSES = 24  # Each is compiled by itself.
+
+
+def choose_plan(
+    program: Program, cuts: Mapping[int, Cut], share: float, *, merges_terms: bool, folds_keys: bool
+) -> Plan | None:
+    """Return a plan for microbatches that are `share` of the batch, or None to run the program whole.
+
+    `cuts` go by the positions of the inputs that have examples.
+    """
+    closed: set[JaxprEqn] = set()
+    meeting: Node | None = None
+    while True:
+        graph = Graph(program, closed)
+        seeds = {graph.inputs[i]: cut for i, cut in cuts.items()}
+        kinds = Kinds(graph, seeds, merges_terms)
+        try:
+            return _within_budget(graph, kinds, seeds, share, folds_keys, meeting)
+        except MustClose as found:
+            closed.update(found.loops)
+            meeting = meeting or found.meeting
+
+
+def _within_budget(
+    graph: Graph, kinds: Kinds, seeds: Mapping[Value, Cut], share: float, folds_keys: bool, meeting: Node | None
+) -> Plan | None:
+    entries = [x for x in kinds.stuck if x.name == "enter" and (scan := Scan.of(x.eqn)) and is_map(scan)]
+    if entries:  # A loop over the examples is cut as a whole, like any primitive.
+        raise MustClose([x.eqn for x in entries])
+    activations = activation_bytes(kinds.cuts)
+    small = small_bytes(seeds, activations, share)
+    draw_whole(graph, kinds, small if folds_keys else math.inf)
+    unsplit = work(Step(x, False) for x in graph.nodes)
+    reason = ""
+    for runs_layers in (False, True):
+        planner = Planner(graph, kinds, seeds, small, runs_layers)
+        first = meeting or planner.first_meeting()
+        if planner.passes > MAX_PASSES:
+            reason = f"would take {planner.passes} passes over the microbatches"
+            continue
+        plan = planner.plan()
+        times = sum(work(x.steps) for x in plan.stages) / max(unsplit, 1)
+        whole = [x for x in plan.whole_values() if x in kinds.cuts and not x.outputs]
+        if times > MAX_WORK:
+            reason = f"would take {times:.1f} times the multiplications"
+        elif (kept := activation_bytes(whole)) > max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations):
+            reason = f"would keep {format_bytes(kept)} of them whole"
+            stuck = [x for x in kinds.stuck if x.name not in LINKS]
+            first = meeting or max(stuck, key=lambda x: max(y.nbytes for y in x.operands), default=first)
+        else:
+            return plan
+    if activations > MAX_WHOLE_BYTES:
+        where = f" at {first.line}" if first and first.line else ""  # pyright: ignore[reportPossiblyUnboundVariable]
+        raise ValueError(
+            f"The examples of the batch meet{where}, as they do in many layers of BatchNorm, or of experts that sort "
+            f"all tokens. The activations are {format_bytes(activations)}, and to split them exactly {reason}. Use a "
+            "layer that treats each example by itself, such as GroupNorm; or make each microbatch a batch of its own, "
+            "with accumax.batch_grad(exact=False)."
+        )
+    return None
+
+
+def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:
+    """Decide on the draws of a generator, such as `rbg`, that cannot make just a part of an array.
+
+    Small ones are made whole. For the others each microbatch gets a key of its own, but only if all draws of one shape
+    are cut alike: a checkpoint repeats a draw, and must get the same numbers.
+    """
+    alike: dict[tuple[int, ...], list[Node]] = collections.defaultdict(list)
+    for node in graph.nodes:
+        if node.name == "random_bits" and not node.operands[0].shape and not has_indexed_bits(node.eqn):
+            alike[node.results[0].shape].append(node)
+    for nodes in alike.values():
+        results = [x.results[0] for x in nodes]
+        if len(set(map(kinds.made_as, results))) > 1 or max(x.nbytes for x in results) <= up_to:
+            for node in nodes:
+                kinds.ways.pop(node, None)
+
+
+def small_bytes(seeds: Iterable[Value], activations: int, share: float) -> float:
+    """A value is small if it is about the size of the batch itself, or of the activations of a few microbatches."""
+    return max(8 * max(x.size for x in seeds), activations * min(4 * share, 1 / 16))

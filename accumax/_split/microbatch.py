@@ -1,0 +1,221 @@
+"""`microbatch`: any function, in the memory of a microbatch."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import ParamSpec, TypeVar, overload
+
+import jax
+import numpy as np
+from jax import Array
+
+from accumax._split.primitive import Split, Staged, uses_refs
+from accumax._util.amounts import optional_bytes
+from accumax._util.checks import check_function, optional_count
+from accumax._util.trees import Argument, PyTree, find_nodes, is_array, is_instance_of
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_TAG = "accumax.microbatch"
+
+
+@overload
+def microbatch(
+    fun: Callable[Arguments, Result],
+    argnums: int | Sequence[int] = (),
+    microbatch_size: int | None = ...,
+    *,
+    argnames: str | Sequence[str] = (),
+    in_axes: int | Sequence[int] = 0,
+    max_array_bytes: float | str | None = None,
+) -> Callable[Arguments, Result]: ...
+
+
+@overload
+def microbatch(
+    *,
+    argnums: int | Sequence[int] = (),
+    microbatch_size: int | None,
+    argnames: str | Sequence[str] = (),
+    in_axes: int | Sequence[int] = 0,
+    max_array_bytes: float | str | None = None,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+
+
+def microbatch(
+    fun: Callable[..., PyTree] | None = None,
+    argnums: int | Sequence[int] = (),
+    microbatch_size: PyTree = inspect.Parameter.empty,
+    *,
+    argnames: str | Sequence[str] = (),
+    in_axes: int | Sequence[int] = 0,
+    max_array_bytes: float | str | None = None,
+) -> Callable[..., PyTree]:
+    """Return a function that gives what `fun` gives, up to rounding, in the memory of a microbatch.
+
+    `fun` may be a gradient, an evaluation or a whole training step, and nothing is declared about its loss. It is
+    traced once, for the whole batch. Sums over the examples are then added up a microbatch at a time, and where the
+    examples meet in any other way, the program takes another pass over them. Dropout draws the masks that it would have
+    drawn unsplit. Put the result under `jax.jit`.
+
+    Args:
+        fun: Any function. Leave it out to get a decorator.
+        argnums: The positions of the arguments that hold the batch. Each may be a tree of arrays.
+        microbatch_size: The most examples at a time, or None for all. It need not divide the batch. On a mesh it counts
+            the examples of all devices, and a device along an explicit axis gets at least one.
+        argnames: The names of further arguments that hold the batch.
+        in_axes: The axis of the examples: one for all, or one for each of `argnums` and then of `argnames`.
+        max_array_bytes: Bytes, or a string such as `"512MiB"`. A larger array inside a microbatch, such as attention
+            scores or logits, is computed in tiles wherever one of its axes can be cut.
+
+    Returns:
+        A function with the arguments and the results of `fun`.
+
+    Raises:
+        ValueError: When it is compiled, if the examples meet too often for a split to pay, as in many layers of
+            BatchNorm, and the activations exceed 64 MiB. The message names the line.
+
+    Examples:
+        >>> def loss_fn(w, x):
+        ...     return jnp.std(w * x)  # No mean of the microbatches' losses gives this.
+        >>> grad_fn = microbatch(jax.grad(loss_fn), argnums=1, microbatch_size=2)
+        >>> float(jax.jit(grad_fn)(1.0, jnp.array([0.0, 0.0, 4.0, 4.0])))
+        2.0
+    """
+    if microbatch_size is inspect.Parameter.empty:
+        raise TypeError("microbatch_size is missing. Pass the most examples to compute at a time, or None for all.")
+    places = [*_integers("argnums", argnums), *([argnames] if isinstance(argnames, str) else argnames)]
+    axes = _integers("in_axes", in_axes) * (1 if isinstance(in_axes, Sequence) else len(places))
+    if not places:
+        raise ValueError(f"argnums={argnums} and argnames={argnames} name no argument. Say which ones hold the batch.")
+    if len(axes) != len(places):
+        raise ValueError(
+            f"in_axes={in_axes} is for {len(axes)} arguments, but the batch is {places}. Give each one axis."
+        )
+    split = Split(
+        (), optional_count("microbatch_size", microbatch_size), optional_bytes("max_array_bytes", max_array_bytes)
+    )
+
+    def decorate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        check_function("fun", fun, "a function, or argnums= and microbatch_size= by name for a decorator")
+
+        @functools.wraps(fun, updated=())
+        def split_fun(*args: Argument, **kwargs: Argument) -> PyTree:
+            found = [_locate(fun, place, args, kwargs) for place in places]
+            return call_split(fun, args, kwargs, dict(zip(found, axes, strict=True)), split)
+
+        return split_fun
+
+    return decorate if fun is None else decorate(fun)
+
+
+def _integers(name: str, given: object) -> list[int]:
+    values = given if isinstance(given, Sequence) else [given]
+    if not all(isinstance(x, int | np.integer) and not isinstance(x, bool) for x in values):
+        raise TypeError(f"{name}={given!r} is not allowed. Pass an integer, or a sequence of integers.")
+    return [int(x) for x in values]  # pyright: ignore[reportArgumentType]
+
+
+def _locate(
+    fun: Callable[..., PyTree], place: int | str, args: Sequence[Argument], kwargs: Mapping[str, Argument]
+) -> int | str:
+    """Return where an argument is in this call, which may pass it by position or by name."""
+    if place in kwargs or (isinstance(place, int) and -len(args) <= place < len(args)):
+        return place % len(args) if isinstance(place, int) else place
+    names = [
+        x.name
+        for x in inspect.signature(fun).parameters.values()
+        if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
+    ]
+    for position, name in enumerate(names):
+        if place in (position, name) and (position < len(args) or name in kwargs):
+            return name if name in kwargs else position
+    raise ValueError(
+        f"{'argnums' if isinstance(place, int) else 'argnames'}={place!r} is not among the {len(args)} positional "
+        f"arguments and the keywords {sorted(kwargs)} of this call. Name the argument that holds the batch."
+    )
+
+
+def call_split(
+    fun: Callable[..., PyTree],
+    args: Sequence[Argument],
+    kwargs: Mapping[str, Argument],
+    axes: Mapping[int | str, int],
+    split: Split,
+) -> PyTree:
+    """Return `fun(*args, **kwargs)`, as a split call. `axes` go by the batch's positions or names."""
+    given: dict[int | str, Argument] = {**dict(enumerate(args)), **kwargs}
+    batch = [given[place] for place in axes]
+    leaves, treedef = jax.tree.flatten(batch)
+    arrays = {i: x for i, x in enumerate(leaves) if is_array(x)}
+    split = dataclasses.replace(split, axes=_axes_of_examples(given, axes))
+
+    def call(arrays: dict[int, Array], given: Mapping[int | str, Argument]) -> PyTree:
+        merged = {
+            **given,
+            **dict(zip(axes, treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]), strict=True)),
+        }
+        return fun(*(merged[i] for i in range(len(args))), **{name: merged[name] for name in kwargs})
+
+    def split_call(fn: Callable[[PyTree], PyTree]) -> PyTree:
+        staged = Staged.of(fn, arrays)
+        if uses_refs(staged.program):
+            raise ValueError(
+                "The function reads or writes a jax.Ref, and a split would change the order of that. Pass the array "
+                "in and return its new value, or use the ref outside accumax.microbatch."
+            )
+        return staged.run(split)
+
+    try:
+        if find_nodes(
+            given_values := list(given.values()), lambda x: is_instance_of(x, "flax.nnx", "Pytree", "Variable")
+        ):
+            return _with_objects(
+                split_call, lambda arrays, values: call(arrays, dict(zip(given, values, strict=True))), given_values
+            )
+        return split_call(lambda arrays: call(arrays, given))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        # Outside `jit` a function may branch on a value. If it may not, it fails again here, with the plain message.
+        return fun(*args, **kwargs)
+
+
+def _with_objects(
+    split_call: Callable[[Callable[[PyTree], PyTree]], PyTree], call: Callable[[PyTree, PyTree], PyTree], args: PyTree
+) -> PyTree:
+    """Give the function copies of the NNX objects among its arguments, and move the originals on as those did."""
+    from flax import nnx  # It may not be installed, unless the user has made such objects.
+
+    def only_objects(tree: PyTree) -> list[PyTree]:
+        return find_nodes(tree, lambda x: is_instance_of(x, "flax.nnx", "Pytree", "Variable"))
+
+    with nnx.update_context(_TAG):
+        pure = nnx.to_tree(args, ctxtag=_TAG)
+
+        def on_copies(arrays: PyTree) -> PyTree:
+            copies = nnx.from_tree(jax.tree.map(lambda x: x, pure), ctxtag=_TAG, is_inner=True)
+            result = call(arrays, copies)
+            return nnx.to_tree((only_objects(copies), result), ctxtag=_TAG)
+
+        return nnx.from_tree(split_call(on_copies), ctxtag=_TAG, is_inner=False)[1]
+
+
+def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | str, int]) -> tuple[int, ...]:
+    """Return the axis of each array of the batch, once it is known that all have the same number of examples."""
+    found: list[tuple[str, tuple[int, ...], int]] = []
+    for place, axis in axes.items():
+        for path, x in jax.tree.leaves_with_path(given[place]):
+            name = f"{place if isinstance(place, str) else f'argument {place}'}{jax.tree_util.keystr(path)}"
+            if is_array(x) and not -len(x.shape) <= axis < len(x.shape):
+                raise ValueError(
+                    f"{name} has shape {x.shape}, and so no axis in_axes={axis}. Pass what the examples share as an "
+                    "argument that is not in argnums."
+                )
+            found += [(name, x.shape, axis % len(x.shape))] if is_array(x) else []
+    if len({shape[axis] for _, shape, axis in found}) != 1:
+        listed = ", ".join(f"{name} has {shape[axis]} (shape {shape})" for name, shape, axis in found)
+        raise ValueError(
+            f"Every array of the batch needs the same number of examples, but {listed or 'it has no arrays'}. Correct "
+            "argnums or in_axes, or pass what the examples share as another argument."
+        )
+    return tuple(axis for _, _, axis in found)

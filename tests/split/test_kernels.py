@@ -1,0 +1,74 @@
+"""Pallas kernels and cuDNN's attention, whose shapes are built in."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+
+import accumax
+from accumax._jaxpr.calls import equations
+from accumax._jaxpr.interpreter import trace
+from accumax._split.graph import Graph
+from accumax._split.passes import rerun
+from accumax._split.primitive import expand
+from tests.helpers import assert_close, normal
+
+
+def loss_of(attend):
+    def loss_fn(w, x):
+        heads = (x @ w).reshape(*x.shape[:2], 3, 1, -1)
+        return jnp.square(attend(*jnp.unstack(heads, axis=2))).mean()
+
+    return jax.grad(loss_fn)
+
+
+def splash(q, k, v):
+    from jax.experimental.pallas.ops.tpu import splash_attention as sa
+
+    kernel = sa.make_splash_mha_single_device(sa.MultiHeadMask([sa.CausalMask((128, 128))]), interpret=True)
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)))
+
+
+def mha(q, k, v):
+    from jax.experimental.pallas.ops.gpu import attention
+
+    return attention.mha(q, k, v, None, causal=True, interpret=True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("attend", [splash, mha])
+def test_pallas_attention_is_split(attend):
+    whole, args = loss_of(attend), (normal(0, 4, 384) / 8, normal(1, 11, 128, 4))
+    whole, split = (jax.jit(x).lower(*args).compile() for x in (whole, accumax.microbatch(whole, 1, 2)))
+    assert_close(split(*args), whole(*args), rtol=1e-4)
+    assert split.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes / 3
+
+
+@pytest.mark.parametrize("use", ["its place", "another example", "one result"])
+def test_a_kernel_that_looks_beyond_its_example_runs_whole(use):
+    def kernel(x, out):
+        out[...] = x[...] + (pl.program_id(0) if use == "its place" else 0)
+
+    def fn(x):
+        read = pl.BlockSpec((1, 64), lambda i: (len(x) - 1 - i if use == "another example" else i, 0))
+        written = pl.BlockSpec((1, 64), lambda i: (0 if use == "one result" else i, 0))
+        shape = jax.ShapeDtypeStruct((1 if use == "one result" else len(x), 64), x.dtype)
+        call = pl.pallas_call(kernel, shape, grid=(len(x),), in_specs=[read], out_specs=written, interpret=True)
+        return call(x @ jnp.ones((1, 64)))
+
+    assert_close(jax.jit(accumax.microbatch(fn, 0, 2))(normal(0, 6, 1)), fn(normal(0, 6, 1)))
+
+
+def test_cudnn_attention_is_lowered_for_a_microbatch(monkeypatch):
+    """It cannot run here, and asks for the device that it is on."""
+    module = inspect.getmodule(jax.nn.dot_product_attention).cudnn_dot_product_attention.__globals__
+    monkeypatch.setitem(module, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setitem(module, "check_compute_capability", lambda _: True)
+    monkeypatch.setitem(module, "is_cuda_compute_capability_equal", lambda version: version == "9.0")
+    whole = loss_of(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True, implementation="cudnn"))
+    args = jnp.zeros((4, 192), jnp.bfloat16), jnp.zeros((12, 128, 4), jnp.bfloat16)
+    expanded = rerun(Graph(trace(accumax.microbatch(whole, 1, 2), *args).program), expand)
+    calls = [eqn for eqn in equations(expanded) if "dot_product_attention" in eqn.primitive.name]
+    assert [eqn.invars[0].aval.shape for eqn in calls] == [(2, 128, 1, 64)] * 2
