@@ -74,13 +74,12 @@ def module_grad(
 ) -> GradFn:
     """Return `batch_grad` for an NNX module, as `nnx.value_and_grad` is `jax.value_and_grad` for one.
 
-    Random streams, batch statistics and whatever else the loss writes to move on in place, from microbatch to
-    microbatch: in the module, and in any `nnx.Rngs` or other module among the arguments after the batch. Give the
-    result to `module_step`, or call it under `nnx.jit` and give its gradients to `nnx.Optimizer.update`.
+    Random streams, batch statistics and whatever else the loss writes to move on in place: in the module, and in any
+    `nnx.Rngs` or other module among the arguments after the batch. Give the result to `module_step`, or call it under
+    `nnx.jit` and give its gradients to `nnx.Optimizer.update`.
 
-    Every microbatch sees the differentiated variables as they were before the call, and the last one's write to them
-    is kept. A variable that the loss creates or reshapes, as `sow` does, is kept if the batch is not cut, and otherwise
-    gets a warning.
+    With `exact=False` they move on from microbatch to microbatch. Every microbatch then sees the differentiated
+    variables as they were before the call, and the last one's write to them is kept.
 
     Args:
         loss_fn: `loss_fn(module, batch, *args)`.
@@ -93,10 +92,10 @@ def module_grad(
     Examples:
         >>> from flax import nnx
         >>> model = nnx.Sequential(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
-        >>> grad_fn = module_grad(lambda model, x: model(x).mean(), mean_over="examples", microbatch_size=2)
+        >>> grad_fn = module_grad(lambda model, x: model(x).mean(), microbatch_size=2)
         >>> grads, info = nnx.jit(grad_fn)(model, jnp.ones((8, 3)))
         >>> float(info.weight), int(model.layers[1].rngs.count[...])
-        (8.0, 4)
+        (8.0, 1)
     """
     check_function("loss_fn", loss_fn, "loss_fn(module, batch, *args)")
     if "has_state" in batch_grad_options:

@@ -4,6 +4,7 @@ It has grouped attention, gated MLPs, scanned layers, bfloat16 compute and tied 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -27,6 +28,7 @@ class LanguageModel:
     vocabulary: int = 128_256
     compute: DTypeLike = jnp.bfloat16
     checkpoint: bool = False  # Placed by hand, around each layer.
+    plain_attention: bool = False  # As a textbook writes it, with all the scores at once.
 
     def shapes(self, dtype: DTypeLike = jnp.float32) -> Params:
         width = self.width
@@ -42,7 +44,8 @@ class LanguageModel:
         weights = optax.tree.cast(weights, self.compute)
         y = normalize(x) * weights["attention_gain"]
         heads = [y @ weights["query"], *jnp.split(y @ weights["key_value"], 2, axis=-1)]
-        x += _attention(*(z.reshape(*x.shape[:2], -1, HEAD) for z in heads)).reshape(x.shape) @ weights["attention_out"]
+        attend = functools.partial(jax.nn.dot_product_attention, is_causal=True) if self.plain_attention else _attention
+        x += attend(*(z.reshape(*x.shape[:2], -1, HEAD) for z in heads)).reshape(x.shape) @ weights["attention_out"]
         y = normalize(x) * weights["mlp_gain"]
         return x + (jax.nn.silu(y @ weights["gate"]) * (y @ weights["up"])) @ weights["mlp_out"], None
 

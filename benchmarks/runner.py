@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.harness import TINY, Table
 
-SUITES = ["accumulation", "steps", "gradients", "mining", "optimizers", "compilation", "sparse", "tables", "growth"]
-SUITES += ["one_card", "ragged", "devices", "quality", "selection"]
+SUITES = ["splitting", "accumulation", "steps", "gradients", "mining", "optimizers", "compilation", "sparse", "tables"]
+SUITES += ["growth", "one_card", "ragged", "devices", "quality", "selection"]
 H100_SUITES = ["h100", "h100_memory", "h100_language_model", "h100_remat", "h100_devices"]
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -42,6 +42,13 @@ def optax_microbatch(tx: optax.GradientTransformation, size: int, loss: Loss = t
     return plain_loop(tx, optax.microbatch(jax.grad(loss), 1, size, optax.microbatching.AccumulationType.MEAN))
 
 
+def decorated(
+    tx: optax.GradientTransformation, size: int, loss: Loss = transformer.mean_loss, **options: Tree
+) -> Training:
+    """The step for the whole batch, unchanged, with the one line above it."""
+    return Training(tx, accumax.microbatch(whole_batch(tx, loss).step, 2, size, **options))
+
+
 def gradients(size: int | None, loss: Loss = transformer.mean_loss, **options: object) -> Callable[..., Tree]:
     return accumax.batch_grad(loss, mean_over=transformer.real_tokens, microbatch_size=size, **options)
 

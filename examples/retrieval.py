@@ -147,7 +147,9 @@ def scoring_keywords(
     flags: argparse.Namespace, params: accumax.Packed, drawn: Array, train: Images, key: Array
 ) -> dict[str, Array]:
     """Return the keywords that tell the step how to choose among a pool of triplets."""
-    if flags.mining == "none" or flags.score_each_triplet:
+    if flags.mining == "none":
+        return {}
+    if flags.score_each_triplet:
         return {"select_key": key}
     # A pool names each image many times, unless the images far outnumber it.
     rows, places = (

@@ -17,7 +17,6 @@ from accumax._jaxpr.calls import kind
 from accumax._jaxpr.flow import Facts, Flow, facts_of_leaves
 from accumax._jaxpr.interpreter import try_trace
 from accumax._step.steps import Update, take_step
-from accumax._util.checks import warn
 from accumax._util.trees import Argument, PyTree, describe_all
 
 Result = TypeVar("Result")
@@ -109,8 +108,9 @@ def with_pure_call(
 
     def attempt(written: Collection[Address]) -> Result:
         objects = Objects.of([module, *(leaves[i] for i in places)], wrt, written)
-        runs_once = not options.axes and options.select is None
-        loss = _PureLoss(loss_of_objects, objects, _shapes(batch) if runs_once else None, looks_for_writes=not written)
+        is_whole = options.exact or options.microbatch_size is None
+        runs_once = is_whole and not options.axes and options.select is None
+        loss = _PureLoss(loss_of_objects, objects, runs_once, looks_for_writes=not written)
         frozen = [objects.variables[at] for at in loss.frozen]
         state = _State([objects.variables[at] for at in objects.carried])
         pure = dataclasses.replace(options, loss_fn=loss)
@@ -128,7 +128,7 @@ class _PureLoss:
 
     fn: Callable[..., PyTree]
     objects: Objects
-    whole_batch: list[tuple[int, ...]] | None  # The shapes that the loss sees if it is called just once.
+    runs_once: bool
     looks_for_writes: bool
 
     @property
@@ -154,14 +154,13 @@ class _PureLoss:
             self.looks_for_writes, uncarried = False, given.keys() - set(carried) - set(others)
             if written := _written([at for at in uncarried if at in after], given, after, run):
                 raise _WritesToParams(written)
-        if others and _shapes(batch) != self.whole_batch:
-            warn(
+        if others and not self.runs_once:
+            raise ValueError(
                 f"The loss makes or reshapes {describe_all([tuple(map(str, at[1:])) for at in others], 'module')}, as "
-                "sow does. That is lost, since nothing says how the microbatches' values combine. Return it in the aux."
+                "sow does, and with exact=False, axis_name or select= nothing says how the values of several calls "
+                "combine. Return it in the aux, and remove it from the module with nnx.pop."
             )
-            kept = None
-        else:
-            kept = nnx.from_flat_state(others) if others else None
+        kept = nnx.from_flat_state(others) if others else None
         new_state = _State([given[at] if at in others else after.get(at, given[at]) for at in carried], kept)
         return *(result if isinstance(result, tuple) else [result]), new_state
 

@@ -1,18 +1,21 @@
-"""The aux of a loss: which of its leaves are metrics, and their values over the whole batch."""
+"""The aux of a loss: which of its leaves are metrics, and how those of several calls combine."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from accumax._grad.each import check_per_example, leaves_that_grow
+from accumax._grad.call import GradCall
+from accumax._grad.refusals import has_statistics
+from accumax._grad.study import Study
+from accumax._split.forms import Form
+from accumax._split.graph import at_line
 from accumax._util.averages import REDUCTIONS, Reduction, reduce_metric
 from accumax._util.checks import check_choice, warn
-from accumax._util.leading_axis import batch_size
-from accumax._util.mesh_axes import Axes
+from accumax._util.leading_axis import batch_size, leading_size
 from accumax._util.trees import Path, PyTree, TreeDef, describe, describe_all, flatten_named, is_absent, prefixes
 
 _NOT_PER_EXAMPLE = (
@@ -37,44 +40,42 @@ def reduction_at(named: Mapping[Path, Reduction], path: Path) -> Reduction | Non
 class AuxLayout(NamedTuple):
     treedef: TreeDef
     reductions: dict[Path, Reduction | None]  # None for a per-example leaf.
-    pooled: Mapping[Path, Axes]  # The axes along which the loss has itself combined the devices' values of a leaf.
+    pooled: Mapping[Path, Collection[Hashable]]  # The axes along which the loss has itself combined a leaf's values.
 
     @classmethod
-    def of(cls, aux: PyTree, named: Mapping[Path, Reduction], pooled: Mapping[Path, Axes]) -> "AuxLayout":
-        leaves, treedef = flatten_named(aux)
+    def of(cls, call: GradCall, study: Study, joined_by: str) -> "AuxLayout":
+        """`joined_by` says what will combine the aux of several calls. If nothing does, it may hold anything."""
+        named, (leaves, treedef) = call.options.aux_reduction, flatten_named(study.types.aux)
         if unknown := [path for path in named if not any(path in prefixes(leaf) for leaf in leaves)]:
             raise ValueError(
                 f"{describe_all(unknown, 'aux_reduction')} matches nothing in the aux, which has "
                 f"{describe_all(list(leaves), 'aux')}. Correct the name, or remove it."
             )
+        size, forms = leading_size(study.batch), study.results(lambda x: x.aux) if joined_by else {}
         reductions: dict[Path, Reduction | None] = dict.fromkeys(leaves)
-        for path, x in leaves.items():
-            if not is_absent(x):
-                reductions[path] = reduction_at(named, path) or (None if jnp.ndim(x) else "mean")
-        return cls(treedef, reductions, pooled)
-
-    def check(self, aux: PyTree, batch: PyTree, aux_of: Callable[[PyTree], PyTree], is_joined: bool) -> None:
-        """Refuse a leaf that would be taken for the wrong kind, because one of its sizes happens to be the batch's."""
-        size, leaves = batch_size(batch), flatten_named(aux)[0]
-        metrics = [path for path, how in self.reductions.items() if how and size in jnp.shape(leaves[path])]
-        joined = [path for path, how in self.reductions.items() if is_joined and not (how or is_absent(leaves[path]))]
-        if not (metrics or joined) or not size or (grown := leaves_that_grow(aux_of, batch, aux)) is None:
-            return
-        if wrong := [path for path in metrics if path in grown]:
-            raise ValueError(
-                f"aux_reduction covers {describe_all(wrong, 'aux')}, which is per-example. Reduce it over the "
-                "examples in loss_fn, or let aux_reduction name only the metrics."
-            )
-        if wrong := [path for path in joined if path not in grown]:
-            raise ValueError(
-                f"{describe_all(wrong, 'aux')} has shape {jnp.shape(leaves[wrong[0]])} for any number of examples, so "
-                f"it is not per-example. {_NOT_PER_EXAMPLE}"
-            )
+        for path, x in ((path, x) for path, x in leaves.items() if not is_absent(x)):
+            name, (form, is_per_example) = describe(path, "aux"), forms.get(path, (Form(), False))
+            if how := reduction_at(named, path):
+                if is_per_example and form.kind == "own":
+                    raise ValueError(
+                        f"aux_reduction covers {name}, which is per-example. Reduce it over the examples in loss_fn, "
+                        "or let aux_reduction name only the metrics."
+                    )
+            elif not jnp.ndim(x):
+                how = _reduction_of(name, form, call, study, joined_by) if forms and call.options.exact else "mean"
+            elif joined_by and size is not None and not has_examples_first(x, size, form, is_per_example):
+                raise ValueError(
+                    f"{name} has shape {jnp.shape(x)} for {size} examples. It is not per-example, so with {joined_by} "
+                    f"nothing says how its values combine. {_NOT_PER_EXAMPLE}"
+                )
+            reductions[path] = how
+        pooled = study.pooled(call.options.axes) if "sum" in reductions.values() else None
+        return cls(treedef, reductions, flatten_named(pooled.aux)[0] if pooled else {})
 
     def warn_of_large_leaves(self, aux: PyTree, batch: PyTree) -> None:
-        own = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(batch))
+        own, size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(batch)), batch_size(batch)
         for path, x in flatten_named(aux)[0].items():
-            is_per_example = not (self.reductions[path] or is_absent(x))
+            is_per_example = not (self.reductions[path] or is_absent(x)) and x.shape[0] == size
             if is_per_example and (each := math.prod(x.shape[1:])) >= max(_LARGE, _TIMES_THE_BATCH * own):
                 warn(
                     f"{describe(path, 'aux')} has {each:,} elements for each example, as logits do. It is kept for the "
@@ -91,12 +92,10 @@ class AuxLayout(NamedTuple):
     def has_means(self) -> bool:
         return "mean" in self.reductions.values()
 
-    def split(self, aux: PyTree, size: int) -> tuple[dict[Path, PyTree], dict[Path, Array]]:
+    def split(self, aux: PyTree) -> tuple[dict[Path, PyTree], dict[Path, Array]]:
         """Return the per-example leaves and the metrics."""
         leaves = flatten_named(aux)[0]
         per_example = {path: x for path, x in leaves.items() if not self.reductions[path]}
-        for path, x in per_example.items():
-            check_per_example(describe(path, "aux"), x, size, _NOT_PER_EXAMPLE)
         return per_example, {path: jnp.asarray(x) for path, x in leaves.items() if self.reductions[path]}
 
     def counted_once(self, metrics: Mapping[Path, Array]) -> dict[Path, Array]:
@@ -104,7 +103,7 @@ class AuxLayout(NamedTuple):
 
         def on_first(path: Path, x: Array) -> Array:
             axes = self.pooled.get(path) if self.reductions[path] == "sum" else None
-            return jnp.where(lax.axis_index(axes) == 0, x, jnp.zeros_like(x)) if axes else x
+            return jnp.where(lax.axis_index(tuple(axes)) == 0, x, jnp.zeros_like(x)) if axes else x
 
         return {path: on_first(path, x) for path, x in metrics.items()}
 
@@ -114,3 +113,26 @@ class AuxLayout(NamedTuple):
 
     def join(self, leaves: Mapping[Path, PyTree]) -> PyTree:
         return self.treedef.unflatten([leaves[path] for path in self.reductions])
+
+
+def has_examples_first(x: PyTree, size: int, form: Form, is_per_example: bool) -> bool:
+    """Tell a per-example array from a statistic, one of whose sizes happens to be the batch's."""
+    return jnp.shape(x)[:1] == (size,) and (is_per_example or form.kind == "fixed")
+
+
+def _reduction_of(name: str, form: Form, call: GradCall, study: Study, joined_by: str) -> Reduction:
+    """Return how a scalar that `aux_reduction` does not name is combined."""
+    if form.kind in ("max", "min"):
+        return form.kind
+    if form.kind in ("total", "fixed") and form.degree == 1 and study.forms and study.forms.knows_degrees:
+        return "sum"
+    ((loss, _),) = study.results(lambda x: x.losses).values()
+    # Parts are weighed as their losses are, which is right for a mean of the same things.
+    is_mean = form.kind != "met" and (form.kind == "fixed" or form.divisor == loss.divisor or call.weights is not None)
+    if not (is_mean or call.options.coupled or has_statistics(study)):
+        raise ValueError(
+            f"{name} is no sum, extreme or mean of what the loss is a mean of{at_line(form.meeting)}, so with "
+            f"{joined_by} it would not be the whole batch's. Return the sums that it is computed from; or, for the "
+            'weighted mean of its parts, name it in aux_reduction as a "mean".'
+        )
+    return "mean"

@@ -9,7 +9,8 @@ from accumax._grad.call import MeanOver, Options
 from accumax._grad.grad_fn import BatchGrad
 from accumax._grad.info import GradFn
 from accumax._mining.selectors import Selector, check_selector
-from accumax._util.checks import check_function, optional_count
+from accumax._util.amounts import optional_bytes
+from accumax._util.checks import check_choice, check_function, optional_count
 from accumax._util.dtypes import check_sum_dtype
 from accumax._util.mesh_axes import AxisName, as_axes
 from accumax._util.per_tensor import Mask
@@ -31,21 +32,29 @@ def batch_grad(
     coupled: bool = False,
     remat: bool = False,
     accumulator_dtype: DTypeLike | None = None,
+    exact: bool = True,
+    max_array_bytes: float | str | None = None,
 ) -> GradFn:
-    """Return a function for the gradient of a batch's mean loss, whose memory follows the size of a microbatch.
+    """Return a function for the gradient of a batch's loss, whose memory follows the size of a microbatch.
+
+    The loss is called on the whole batch, and its gradient is split as `microbatch` splits any function. So the
+    gradient, the loss, the aux and the model state are the whole batch's, whatever the loss does.
 
     It is called as `grads, info = grad_fn(params, batch, *args, ...)`, under `jax.jit`, and takes these keywords:
 
     - `weights`: one for each example, or for each token; they cover the leading axes of the losses. An example whose
       weights are all 0 may hold NaN. A negative or non-finite weight makes the loss and the gradient NaN.
     - `scores`: one for each example, for `select` to choose by in place of a scoring pass.
-    - `key`: a key or a tree of keys. Every call of `loss_fn` gets a `key=` of its own, of the same structure.
+    - `key`: a key or a tree of keys, which `loss_fn` gets as `key=`. Each device along `axis_name` gets its own.
     - `select_key`: goes to the selector.
     - `state`: the model state, with `has_state`.
 
+    A window, `axis_name` and `select` join results that were computed apart. They refuse a loss for which that would
+    not give the large batch's gradient.
+
     Args:
-        loss_fn: `loss_fn(params, batch, *args)`. It returns per-example losses of shape `(n, ...)`, or with
-            `mean_over` a scalar.
+        loss_fn: `loss_fn(params, batch, *args)`. It returns a scalar, or per-example losses of shape `(n, ...)`, whose
+            weighted mean is then the loss.
         microbatch_size: The most examples to differentiate at a time; by default all. If it does not divide the
             batch, the microbatches are as equal as they can be: 9 examples with a size of 4 are three of 3.
         select: Score every example by its weighted mean loss, choose over the whole batch, and differentiate only the
@@ -53,25 +62,27 @@ def batch_grad(
         scoring_size: The most examples to score at a time; by default `microbatch_size`.
         sparse: Tables whose gradient is to be a `RowSparse`: a regular expression to search for in each `/`-joined
             path, or a mask. The model may only look up whole rows in them.
-        has_aux: `loss_fn` returns `(losses, aux)`. Scalar leaves of aux are metrics, and the others per-example.
-        has_state: `loss_fn` takes `state=` and returns the new state last. It is carried from microbatch to
-            microbatch, so batch statistics are those of a microbatch. Changes made while scoring are dropped.
+        has_aux: `loss_fn` returns `(losses, aux)`. Scalar leaves of aux are metrics.
+        has_state: `loss_fn` takes `state=` and returns the new state last. Changes made while scoring are dropped.
         axis_name: The mesh axis that the batch is sharded along, inside `shard_map` or under `jax.set_mesh`. The mean
             and the choice are over all devices, with one all-reduce. The two sizes count one device's examples.
-        mean_over: What the scalar that `loss_fn` returns is the mean of: `"examples"`, or a function of a batch that
-            counts them, such as its real tokens. A microbatch whose count is 0 adds nothing. Counts that do not add
-            up to the whole batch's make the loss and the gradient NaN.
-        aux_reduction: How metrics combine over microbatches: `"mean"` (weighted, the default), `"sum"`, `"max"` or
-            `"min"`. One of those, a prefix tree of aux, or a dict of some of its names. A leaf that it names is a
-            metric whatever its shape.
-        coupled: The examples see each other, as in-batch negatives do. The loss then gets the batch as it is, and
-            `weights` and `select` only mask its losses. To save memory, put `chunked` around the encoder.
+        mean_over: What a scalar loss is the mean of, and so what a call weighs in a window or among devices:
+            `"examples"`, or a function of a batch that counts them, such as its real tokens.
+        aux_reduction: How metrics combine over devices, weights and the microbatches of `exact=False`: `"mean"`
+            (weighted), `"sum"`, `"max"` or `"min"`. One of those, a prefix tree of aux, or a dict of some of its names.
+            A leaf that it names is a metric whatever its shape. A plain mean, sum or extreme needs no name.
+        coupled: The examples see each other, as in-batch negatives do, and each call is a batch of its own. A window
+            then takes the mean of the calls, and `select` only masks the losses of the whole batch.
         remat: Recompute activations in the backward pass instead of keeping them, as `jax.checkpoint` around each layer
             would. The layers may be scanned or unrolled, and checkpoints of your own stay as they are. It costs about
             one more forward pass, and changes no dropout mask or state.
         accumulator_dtype: The dtype that the dense gradients are summed and returned in; by default float32, or the
             parameter's if wider. A bfloat16 sum is rounded stochastically, so that it does not stall. Under
             `make_step`, a window's own dtype takes its place.
+        exact: With False, each microbatch is a batch of its own, as many layers of BatchNorm need. It gets its own
+            `key=` and the state of the one before, a scalar loss needs `mean_over`, and a metric is a mean unless
+            `aux_reduction` says otherwise.
+        max_array_bytes: As for `microbatch`: a larger array, such as attention scores or logits, is made in tiles.
 
     Returns:
         A function that returns the gradients and a `GradInfo`. Leaves of `params` that are not arrays get None.
@@ -87,6 +98,7 @@ def batch_grad(
     check_sum_dtype(accumulator_dtype)
     if not isinstance(remat, bool):
         raise TypeError(f"remat={remat!r} is not a bool. Pass True; for a policy, use jax.checkpoint in the model.")
+    check_choice("exact", exact, (True, False))
     if select is not None:
         check_selector(select)
     elif scoring_size is not None:
@@ -105,11 +117,10 @@ def batch_grad(
         raise ValueError(
             f"aux_reduction={aux_reduction!r} does nothing without has_aux=True. Set it, or leave this out."
         )
-    if coupled and scoring_size is not None:
+    if coupled and not exact and scoring_size is not None:
         raise ValueError(
-            f"With coupled=True, {'microbatch_size' if microbatch_size else 'scoring_size'}="
-            f"{microbatch_size or scoring_size} would hide the other examples from each one. Leave it out, and put "
-            "accumax.chunked around the encoder."
+            f"With coupled=True and exact=False, {'microbatch_size' if microbatch_size else 'scoring_size'}="
+            f"{microbatch_size or scoring_size} would hide the other examples from each one. Leave exact=False out."
         )
     return BatchGrad(
         Options(
@@ -124,6 +135,8 @@ def batch_grad(
             mean_over=mean_over,
             aux_reduction=named_reductions(aux_reduction),
             coupled=coupled,
+            exact=exact,
+            max_array_bytes=optional_bytes("max_array_bytes", max_array_bytes),
             remat=remat,
             accumulator_dtype=accumulator_dtype,
         )

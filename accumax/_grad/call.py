@@ -18,10 +18,7 @@ from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
 
 _KEYWORDS = ("weights", "scores", "key", "select_key", "state")
-_RAGGED = (
-    " A batch that cannot be cut, such as a graph, needs a mean_over that counts and no microbatch_size; see the "
-    'recipes "Graphs and other ragged batches" and "Time-major data".'
-)
+_RAGGED = ' A batch that cannot be cut, such as a graph, needs no microbatch_size; see "Graphs" in the recipes.'
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +36,8 @@ class Options:
     mean_over: MeanOver | None
     aux_reduction: Mapping[Path, Reduction]
     coupled: bool
+    exact: bool
+    max_array_bytes: int | None
     remat: bool
     accumulator_dtype: DTypeLike | None
 
@@ -57,6 +56,7 @@ class GradCall:
     key: PyTree = None
     select_key: Array | None = None
     state: PyTree = None
+    in_a_window: bool = False  # Its gradient will be joined with those of other calls.
 
     @classmethod
     def of(
@@ -73,16 +73,20 @@ class GradCall:
 
     @property
     def size(self) -> int:
-        return batch_size(self.batch, advice=_RAGGED)
+        """The number of examples. A ragged batch, whose leaves have no leading size in common, counts as one."""
+        is_cut = (
+            self.options.microbatch_size or self.options.select or self.shares_out_batch or self.weights is not None
+        )
+        return batch_size(self.batch, advice=_RAGGED) if is_cut or leading_size(self.batch) is not None else 1
 
     @property
-    def is_ragged(self) -> bool:
-        """Whether the leaves of the batch have no leading size in common, and need none."""
-        is_cut = self.options.microbatch_size is not None or self.shares_out_batch
-        return callable(self.options.mean_over) and not is_cut and leading_size(self.batch) is None
+    def joined_by(self) -> str:
+        """What joins the loss of these examples with that of others, or chooses among them; or nothing."""
+        reasons = {"select=": self.options.select, "axis_name": self.options.axes, "a window": self.in_a_window}
+        return next((name for name, given in reasons.items() if given), "")
 
     def _check(self) -> None:
-        options, size = self.options, 1 if self.is_ragged else self.size
+        options, size = self.options, self.size
         if self.weights is not None and (shape := jnp.asarray(self.weights).shape)[:1] != (size,):
             raise ValueError(f"weights has shape {shape} for {size} examples. Pass shape ({size}, ...).")
         for name, value in (("scores", self.scores), ("select_key", self.select_key)):
@@ -92,11 +96,6 @@ class GradCall:
             raise ValueError(f"scores has shape {shape} for {size} examples. Pass shape ({size},).")
         if self.state is not None and not options.has_state:
             raise ValueError("state= would not reach loss_fn. Give batch_grad has_state=True, or leave state out.")
-        if self.weights is not None and options.mean_over is not None:
-            raise ValueError(
-                "weights= needs a loss for each example, but mean_over says that loss_fn returns their mean. Put the "
-                "weights in the batch and apply them in loss_fn, or return per-example losses without mean_over."
-            )
         if find_nodes(self.model, lambda node: is_instance_of(node, "flax", "RngState", "BatchStat")):
             raise TypeError(
                 "params holds the random streams or batch statistics of an NNX module, which cannot move on here: "

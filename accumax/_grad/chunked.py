@@ -1,49 +1,60 @@
-"""`chunked`: an encoder in rematerialised microbatches."""
+"""`chunked`: a function in microbatches, of which the backward pass keeps no activation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from accumax._grad.aux_metrics import has_examples_first
 from accumax._grad.devices import device_keys, on_each_device
-from accumax._grad.each import check_per_example, check_repeatable, key_argument, leaves_that_grow
-from accumax._grad.model_state import check_counters, next_state, own_state, shared_state
-from accumax._jaxpr.calls import equations, kind
+from accumax._grad.loss import key_argument
+from accumax._grad.model_state import next_state, own_state, shared_state
+from accumax._grad.refusals import check_repeatable, has_statistics
+from accumax._grad.study import Study
 from accumax._jaxpr.interpreter import trace
+from accumax._split.forms import Form
+from accumax._split.graph import at_line
+from accumax._split.microbatch import call_split
 from accumax._split.microbatches import Microbatch, Microbatches, Outputs
-from accumax._util.checks import check_function, is_traced, static_count, warn
+from accumax._split.primitive import Split
+from accumax._util.checks import check_choice, check_function, is_traced, static_count
 from accumax._util.dtypes import is_inexact, is_narrow, widen
 from accumax._util.leading_axis import batch_size
-from accumax._util.mesh_axes import AxisName, as_axes, vary
-from accumax._util.trees import Argument, PyTree, describe_all, flatten_named, is_absent
+from accumax._util.mesh_axes import AxisName, are_unbound, as_axes, vary
+from accumax._util.trees import Argument, PyTree, describe, flatten_named, is_absent
 
 as_plain_call = jax.make_user_context(False)
 """Under `as_plain_call(True)`, `chunked(fn)` is `fn`. Unlike a context variable, it reaches a `jit` that was traced."""
 
 
 def chunked(
-    fn: Callable[..., PyTree], size: int, *, has_state: bool = False, axis_name: AxisName | None = None
+    fn: Callable[..., PyTree],
+    size: int,
+    *,
+    has_state: bool = False,
+    axis_name: AxisName | None = None,
+    exact: bool = True,
 ) -> Callable[..., PyTree]:
     """Run `fn` on `size` examples at a time, and keep none of its activations for the backward pass.
 
-    Use it for the encoder of a loss that couples the batch, such as InfoNCE, or for the output layer of a language
-    model, whose "examples" are then the tokens. The loss still sees every example, so its gradient is exact; the price
-    is a second forward pass. Under plain `jax.grad`, each call keeps a sum of its whole gradient, so join the inputs of
-    one encoder into one call.
+    It returns what `fn` would, whatever `fn` does, as `microbatch` does. Use it for one part of a loss that has
+    examples of its own, such as the output layer of a language model, whose "examples" are the tokens. The price is a
+    second forward pass. Under plain `jax.grad`, each call keeps a sum of its whole gradient, so join the inputs of one
+    encoder into one call.
 
     Args:
-        fn: `fn(params, batch, *args)`, which returns a pytree of per-example arrays.
+        fn: `fn(params, batch, *args)`.
         size: The most examples in a microbatch.
-        has_state: `fn` takes `state=` and returns `(outputs, state)`. The state is carried from microbatch to
-            microbatch, and the second pass does not change it again.
+        has_state: `fn` takes `state=` and returns `(outputs, state)`.
         axis_name: The mesh axis that the batch is sharded along. The gradient is then reduced over devices once, not
-            after every microbatch, and `size` counts one device's examples.
+            after every microbatch, and `size` counts one device's examples. The outputs must be per-example.
+        exact: With False, each microbatch is a batch of its own, as many layers of BatchNorm need. It gets its own
+            `key=` and the state of the one before, the same in both passes. The outputs must be per-example.
 
     Returns:
-        A function `(params, batch, *args, key=None, state=None)` that returns what `fn` would. If `key` is given,
-        each microbatch gets a `key=` of its own, the same in both passes.
+        A function `(params, batch, *args, key=None, state=None)`. If `key` is given, `fn` gets it as `key=`.
 
     References:
         Gao et al., [Scaling Deep Contrastive Learning Batch Size under Memory Limited
@@ -55,51 +66,40 @@ def chunked(
         (10, 2)
     """
     check_function("fn", fn, "fn(params, batch, *args)")
+    check_choice("exact", exact, (True, False))
     size, axes = static_count("size", size), as_axes(axis_name)
 
+    def with_state(params: PyTree, batch: PyTree, args: Sequence[Argument], key: PyTree, state: PyTree) -> PyTree:
+        result = fn(params, batch, *args, **key_argument(key), **({"state": state} if has_state else {}))
+        if has_state and not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"fn returned {jax.tree.structure(result)}. With has_state, return (outputs, state).")
+        return result if has_state else (result, None)
+
     @jax.named_scope("accumax.chunked")
-    def on_device(batch: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
+    def on_device(batch: PyTree, shared: PyTree, on_all_devices: bool) -> tuple[PyTree, PyTree]:
         params, args, key, old_state = shared
-        # Unmarked, their gradient would be summed over devices after every microbatch.
-        params, args = jax.tree.map(lambda x: vary(x, axes) if is_traced(x) and is_inexact(x) else x, (params, args))
+        if axes:  # Unmarked, their gradient would be summed over devices after every microbatch.
+            params, args = jax.tree.map(
+                lambda x: vary(x, axes) if is_traced(x) and is_inexact(x) else x, (params, args)
+            )
         batch, key, state = jax.tree.map(jnp.asarray, batch), device_keys(key, axes), own_state(old_state, axes, batch)
-        microbatches = Microbatches.of(batch, batch_size(batch), size)
-        check_repeatable(microbatches, axes, params, args)
+        microbatches = Microbatches.of(batch, batch_size(batch), None if exact else size)
 
-        def encode(part: PyTree, keywords: dict[str, PyTree], state: PyTree) -> tuple[PyTree, PyTree]:
-            result = fn(params, part, *args, **keywords, **({"state": state} if has_state else {}))
-            if has_state and not (isinstance(result, tuple) and len(result) == 2):
-                raise TypeError(f"fn returned {jax.tree.structure(result)}. With has_state, return (outputs, state).")
-            return result if has_state else (result, None)
+        def encode(batch: PyTree, key: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+            return with_state(params, batch, args, key, state)
 
-        def arguments(microbatch: Microbatch, state: PyTree) -> tuple[PyTree, dict[str, PyTree], PyTree]:
-            return microbatch.of(batch), key_argument(microbatch.own(key)), state
-
-        # The microbatches' gradients add up in the dtype that the loop sees, so it must not see half precision.
-        # Tracing finds all that could be differentiated: the parameters, the arguments and what `fn` closes over.
-        samples = {n: microbatches.first._replace(size=n) for n in microbatches.sizes()}
-        traced = {n: trace(encode, *arguments(x, state)) for n, x in samples.items()}
-        for n, x in traced.items():
-            check_per_example("The result of fn", x.types[0], n, "Reduce over examples outside chunked.")
-        if axes:
-            check_counters(traced[microbatches.first.size], batch)
-        outputs, (part, *others) = traced[microbatches.first.size].types[0], arguments(microbatches.first, state)
-        if microbatches.number > 1 and len(jax.tree.leaves(outputs)) > 1:
-            _check_all_grow(lambda part: encode(part, *jax.tree.map(lambda x: x, others))[0], part, outputs)
-        encoders = {n: x.closure_converted() for n, x in traced.items()}
-        widened = {id(x): widen(x) for x in jax.tree.leaves(encoders) if is_traced(x) and is_narrow(x)}
-
-        def narrowed(x: Array) -> Array:
-            return _with_tangent_of(widened[id(x)], x) if id(x) in widened else x
-
-        def body(state: PyTree, microbatch: Microbatch) -> tuple[PyTree, Outputs]:
-            def run(state: PyTree) -> tuple[PyTree, PyTree]:
-                return jax.tree.map(narrowed, encoders[microbatch.size])(*arguments(microbatch, state))
-
-            outputs, new_state = jax.checkpoint(run)(state)
-            return next_state(new_state, state), Outputs(outputs)
-
-        state, (outputs, _) = microbatches.scan(body, state)
+        if axes or not exact:
+            study = Study(
+                lambda batch, _, streams: encode(batch, *streams), microbatches.first.of(batch), (), (key, state)
+            )
+            check_repeatable(study, params, axes, in_a_loop=microbatches.number > 1, on_all_devices=on_all_devices)
+            _check_outputs(
+                study, may_meet=not exact or not on_all_devices or has_statistics(study) or study.has_collectives
+            )
+        if exact:
+            outputs, state = call_split(with_state, (params, batch, args, key, state), {}, {1: 0}, Split((), size))
+        else:
+            outputs, state = _one_after_another(encode, batch, key, state, microbatches)
         if axes and has_state:
             state = shared_state(state, old_state, jnp.ones(()), jnp.asarray(jax.lax.axis_size(axes)), axes)
         return outputs, state
@@ -108,30 +108,56 @@ def chunked(
         if state is not None and not has_state:
             raise ValueError("state= would not reach fn. Give chunked has_state=True, or leave state out.")
         if as_plain_call.value:
-            plain = functools.partial(fn, params, batch, *args, **key_argument(key))
-            traced = trace(lambda: plain(**({"state": jax.tree.map(lambda x: x, state)} if has_state else {})))
-            if not any(kind(eqn) == "random_bits" for eqn in equations(traced.program)):
-                return plain(**({"state": state} if has_state else {}))
-            warn(
-                "A function inside chunked draws random numbers, which would differ in a plain call, so check_exact "
-                "cannot see whether its examples see each other. Turn dropout off to check that too."
+            outputs, state = with_state(params, batch, args, key, state)
+        else:
+            run = functools.partial(on_device, on_all_devices=are_unbound(axes))
+            outputs, state = on_each_device(
+                run, axes, batch_size(batch), batch, (params, args, key, state), (True, False)
             )
-        shared = params, args, key, state
-        outputs, state = on_each_device(on_device, axes, batch_size(batch), batch, shared, (True, False))
         return (outputs, state) if has_state else outputs
 
     return apply
 
 
-def _check_all_grow(fn: Callable[[PyTree], PyTree], batch: PyTree, outputs: PyTree) -> None:
-    """Refuse statistics beside the outputs, which pass for per-example where one of their sizes is the chunk's."""
-    grown = leaves_that_grow(fn, batch, outputs)
-    leaves = [path for path, x in flatten_named(outputs)[0].items() if not is_absent(x)]
-    if grown is not None and (fixed := [path for path in leaves if path not in grown]):
-        raise ValueError(
-            f"{describe_all(fixed, 'The result of fn')} has the same shape for any number of examples, so it is not "
-            "per-example. If it is the model's state, return (outputs, state), with has_state=True."
-        )
+def _check_outputs(study: Study, may_meet: bool) -> None:
+    """Refuse outputs that cannot be joined from those of separate calls."""
+    size, forms = batch_size(study.batch), study.results(lambda x: x[0])
+    for path, x in flatten_named(study.types[0])[0].items():
+        name, (form, is_per_example) = describe(path, "The result of fn"), forms.get(path, (Form(), False))
+        if not is_absent(x) and not has_examples_first(x, size, form, is_per_example):
+            raise ValueError(
+                f"{name} has shape {jnp.shape(x)} for {size} examples, and is not per-example. Leave axis_name and "
+                "exact=False out; or, if it is the model's state, return (outputs, state), with has_state=True."
+            )
+        if not may_meet and (form.kind not in ("own", "fixed") or form.divisor is not None):
+            raise ValueError(
+                f"The examples of fn meet{at_line(form.meeting)}, and with axis_name each would see only those of its "
+                "own device. Leave axis_name out, or pass exact=False."
+            )
+
+
+def _one_after_another(
+    encode: Callable[..., tuple[PyTree, PyTree]], batch: PyTree, key: PyTree, state: PyTree, microbatches: Microbatches
+) -> tuple[PyTree, PyTree]:
+    """Call `encode(batch, key, state)` for each microbatch, under a checkpoint."""
+    # The microbatches' gradients add up in the dtype that the loop sees, so it must not see half precision.
+    # Tracing finds all that could be differentiated: the parameters, the arguments and what `fn` closes over.
+    samples = {n: microbatches.first._replace(size=n).of(batch) for n in microbatches.sizes()}
+    encoders = {n: trace(encode, x, key, state).closure_converted() for n, x in samples.items()}
+    widened = {id(x): widen(x) for x in jax.tree.leaves(encoders) if is_traced(x) and is_narrow(x)}
+
+    def narrowed(x: Array) -> Array:
+        return _with_tangent_of(widened[id(x)], x) if id(x) in widened else x
+
+    def body(state: PyTree, microbatch: Microbatch) -> tuple[PyTree, Outputs]:
+        def run(state: PyTree) -> tuple[PyTree, PyTree]:
+            return jax.tree.map(narrowed, encoders[microbatch.size])(microbatch.of(batch), microbatch.own(key), state)
+
+        outputs, new_state = jax.checkpoint(run)(state)
+        return next_state(new_state, state), Outputs(outputs)
+
+    state, (outputs, _) = microbatches.scan(body, state)
+    return outputs, state
 
 
 @jax.custom_jvp

@@ -23,10 +23,10 @@ from accumax._util.xla import own_zeros
 
 
 class Sums(NamedTuple):
-    """Σ weight·gradient / denominator, for each dense parameter."""
+    """For each dense parameter, the sum of its gradients so far."""
 
     totals: Arrays  # A parameter that gets a single term, and has no earlier ones, needs none to start from.
-    denominators: Arrays
+    factors: Arrays  # What the mean gradient of the batch is multiplied by, as it is added.
     seed: Array | int = 0  # For rounding those of half precision.
 
 
@@ -57,11 +57,11 @@ class BatchMean:
 
     def start(self, plan: Plan) -> Sums:
         dense = plan.loss.dense
-        needed = dense if plan.microbatches.number > 1 or self.always_sums else {}
-        zeros = {path: jnp.zeros_like(x, storage_dtype(self.dtype, x)) for path, x in needed.items()}
-        # Each term is divided as it is added. To divide the sum instead, XLA's CPU back end would take a second buffer.
-        totals = {path: own_zeros(x, plan.denominator) for path, x in zeros.items()}
-        return Sums(totals, dict.fromkeys(dense, plan.denominator))
+        is_cut = plan.calls.microbatches.number > 1 or plan.calls.size or plan.loss.call.options.max_array_bytes
+        zeros = {path: jnp.zeros_like(x, storage_dtype(self.dtype, x)) for path, x in dense.items()}
+        totals = {path: own_zeros(x, jnp.zeros(())) for path, x in zeros.items() if is_cut or self.always_sums}
+        is_refused = jnp.isnan(plan.weight) & (not plan.is_lone_scalar)
+        return Sums(totals, dict.fromkeys(dense, jnp.where(is_refused, plan.weight, 1)))
 
     def finish(self, plan: Plan, totals: Mapping[Path, Gradient]) -> dict[Path, Gradient]:
         totals = {path: x if is_sparse(x) else self._stored(x) for path, x in totals.items()}
@@ -99,7 +99,7 @@ class WindowSum:
         own = {path: vary(x[0] if plan.axes else x, varying_axes(dense[path])) for path, x in self.sums.items()}
         return Sums(
             fresh.totals | own,
-            fresh.denominators | dict.fromkeys(own, jnp.ones_like(plan.weight)),
+            fresh.factors | dict.fromkeys(own, jnp.where(plan.weight > 0, plan.weight, 0)),
             self.seed.ravel()[0],
         )
 

@@ -1,4 +1,4 @@
-"""A weighted batch, or the chosen part of one, cut into microbatches."""
+"""A weighted batch, the chosen part of one, and what the loss sees of an example that has no weight."""
 
 import dataclasses
 import functools
@@ -9,8 +9,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from accumax._split.microbatches import Microbatch, Microbatches
-from accumax._util.dtypes import widen
-from accumax._util.leading_axis import along_rows, batch_size, join_runs, put_rows, split_runs, take_rows, where_rows
+from accumax._util.dtypes import is_inexact, widen
+from accumax._util.leading_axis import (
+    along_rows,
+    join_runs,
+    leading_size,
+    put_rows,
+    split_runs,
+    take_rows,
+    where_rows,
+)
 from accumax._util.sharding import mesh_of
 from accumax._util.trees import PyTree
 from accumax._util.xla import sharded_like
@@ -38,69 +46,68 @@ class Examples:
     batch: PyTree
     size: int
     weights: Array | None
-    coupled: bool = False  # The examples see each other, so the loss gets the batch as it is.
     has_bad_weight: Array | bool = False  # Negative or not finite, even if that example was not chosen.
-    rows: Array | None = None  # Where each example is in `batch`, if they are not all of it in order.
 
     @classmethod
-    def of(cls, batch: PyTree, weights: ArrayLike | None, coupled: bool = False) -> "Examples":
+    def of(cls, batch: PyTree, weights: ArrayLike | None) -> "Examples":
         batch = jax.tree.map(jnp.asarray, batch)
+        size = 1 if (size := leading_size(batch)) is None else size
         if weights is None:
-            return cls(batch, batch_size(batch), None, coupled)
+            return cls(batch, size, None)
         weights = widen(weights)
-        return cls(batch, batch_size(batch), weights, coupled, ~jnp.all(jnp.isfinite(weights) & (weights >= 0)))
+        return cls(batch, size, weights, ~jnp.all(jnp.isfinite(weights) & (weights >= 0)))
 
-    @property
-    def has_stand_ins(self) -> bool:
-        return self.weights is not None and not self.coupled and self.size > 0
+    def masked(self, rows: Array, valid: Array) -> "Examples":
+        """Return the same batch, in which only these rows have weight."""
+        times = put_rows(jnp.zeros(self.size, jnp.float32), rows, valid, add=True)
+        if self.weights is not None:
+            times = self.weights * along_rows(times, self.weights).astype(self.weights.dtype)
+        return dataclasses.replace(self, weights=times)
 
-    def microbatches(self, size: int | None) -> Microbatches:
-        return Microbatches.of(self.batch, self.size, size)
+    def chosen(self, rows: Array, valid: Array) -> "Examples":
+        """Return a batch of just these rows, spread over devices as this one is."""
+        runs = Microbatches.of(self.batch, rows.size, None).runs
 
-    def choose(self, rows: Array, valid: Array) -> "Examples":
-        if self.coupled:
-            times = put_rows(jnp.zeros(self.size, jnp.float32), rows, valid, add=True)
-            weights = (
-                times
-                if self.weights is None
-                else self.weights * along_rows(times, self.weights).astype(self.weights.dtype)
-            )
-            return dataclasses.replace(self, weights=weights)
+        def take(x: Array) -> Array:
+            chosen = take_rows(x, rows, spread=True)
+            if runs == 1 or not mesh_of(x).auto_axes or len(x) % runs or len(x) < rows.size:
+                return chosen
+            return sharded_like(chosen, Microbatch(0, 0, rows.size, runs).of(x), rows >= 0)
+
         weights = widen(valid) if self.weights is None else where_rows(valid, take_rows(self.weights, rows))
-        return dataclasses.replace(self, size=rows.size, weights=weights, rows=rows)
+        return dataclasses.replace(self, batch=jax.tree.map(take, self.batch), size=rows.size, weights=weights)
 
-    def cutter(self, runs: int) -> "Cutter":
-        source = self.batch if self.rows is None else self.rows
-        if not self.has_stand_ins or self.weights is None or runs == 1:
-            return Cutter(self, source, None)
+    @functools.cached_property
+    def spare(self) -> PyTree:
+        """One example that has weight, if any has."""
+        assert self.weights is not None
         first = jnp.argmax(has_weight(self.weights))[None]
-        return Cutter(self, source, jax.tree.map(functools.partial(take_rows, ids=first), source))
+        return jax.tree.map(lambda x: take_rows(x, first), self.batch)
 
 
-@dataclasses.dataclass(frozen=True)
-class Cutter:
-    """Gives the batch and the weights of each microbatch.
+def with_stand_ins(batch: PyTree, weights: Array, spare: PyTree, runs: int | None) -> PyTree:
+    """Return a batch in which others stand in for the examples of no weight.
 
-    A weight of 0 cannot cancel a NaN in the backward pass, so the loss must not see a weightless example at all. The
-    other examples of its run stand in for it, in turn, which moves nothing between devices.
+    A weight of 0 cannot cancel a NaN in the backward pass, so the loss must not see such an example at all. With
+    `runs`, the other examples of its run stand in for it in turn, which keeps batch statistics near theirs and moves
+    nothing between devices. Otherwise the `spare` does, which needs no other example.
     """
+    real = has_weight(weights)
+    if runs is not None:
+        real = split_runs(real, runs)
+        shown = jax.vmap(_stand_ins)(real)
+        batch = jax.tree.map(lambda x: _take_within_runs(x, shown), batch)
+        real = join_runs(jnp.broadcast_to(real.any(axis=1, keepdims=True), real.shape))
+    return batch if runs == 1 else jax.tree.map(functools.partial(where_rows, real), batch, spare)
 
-    examples: Examples
-    source: PyTree  # The batch, or the rows that are chosen from it.
-    spare: PyTree  # One example of the source that has weight, for a run that has none.
 
-    def __call__(self, microbatch: Microbatch) -> tuple[PyTree, Array | None]:
-        part, weights = microbatch.of((self.source, self.examples.weights))
-        if self.examples.has_stand_ins:
-            real = split_runs(has_weight(weights), microbatch.runs)
-            shown = jax.vmap(_stand_ins)(real)
-            part = jax.tree.map(lambda x: _take_within_runs(x, shown), part)
-            if self.spare is not None:
-                has_real = join_runs(jnp.broadcast_to(real.any(axis=1, keepdims=True), real.shape))
-                part = jax.tree.map(functools.partial(where_rows, has_real), part, self.spare)
-        if self.examples.rows is not None:
-            part = jax.tree.map(lambda x: _take_chosen(x, part, microbatch), self.examples.batch)
-        return part, weights
+def without_nan_padding(batch: PyTree, weights: Array) -> PyTree:
+    """Where the examples see each other, one of no weight stays in the batch, but with zeros for what is not finite."""
+
+    def finite(x: Array) -> Array:
+        return jnp.where(along_rows(has_weight(weights), x) | jnp.isfinite(x), x, 0) if is_inexact(x) else x
+
+    return jax.tree.map(finite, batch)
 
 
 def _stand_ins(real: Array) -> Array:
@@ -111,10 +118,3 @@ def _stand_ins(real: Array) -> Array:
 def _take_within_runs(x: Array, shown: Array) -> Array:
     runs = split_runs(x, len(shown))
     return join_runs(jax.vmap(take_rows)(runs, along_rows(shown, runs).reshape(shown.shape)))
-
-
-def _take_chosen(x: Array, rows: Array, microbatch: Microbatch) -> Array:
-    chosen = take_rows(x, rows, spread=True)
-    if microbatch.runs == 1 or not mesh_of(x).auto_axes or len(x) % microbatch.runs or len(x) < microbatch.size:
-        return chosen
-    return sharded_like(chosen, microbatch._replace(start=0).of(x), rows >= 0)

@@ -10,20 +10,22 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from accumax._grad.call import GradCall, Options
-from accumax._grad.choosing import choose
+from accumax._grad.choosing import Choice, choose
 from accumax._grad.destination import BatchMean, Destination
 from accumax._grad.devices import on_each_device, pass_keys
 from accumax._grad.examples import Examples
 from accumax._grad.info import GradInfo
 from accumax._grad.loss import Arrays, Loss
-from accumax._grad.model_state import own_state
-from accumax._grad.plan import make_plan
-from accumax._grad.pooling import Summary, pool
-from accumax._grad.ragged import as_one_example, without_example_axis
-from accumax._grad.summing import PerExample, sum_microbatches
+from accumax._grad.model_state import own_state, shared_state
+from accumax._grad.plan import Calls, Plan, make_plan
+from accumax._grad.refusals import check_loss, has_statistics
+from accumax._grad.study import Study
+from accumax._grad.summing import PerExample, Totals, sum_gradients
+from accumax._mining.selectors import Selection
 from accumax._sparse.gradients import OVERWRITE_WITH_GRADIENT
-from accumax._sparse.row_sparse import is_sparse
+from accumax._sparse.row_sparse import is_sparse, sum_over_devices
 from accumax._sparse.tables import sharded_tables
+from accumax._util.mesh_axes import gather_all
 from accumax._util.per_tensor import find_tables
 from accumax._util.sharding import trainable, typed_spec, with_spec
 from accumax._util.trees import Argument, Path, PyTree, flatten_named, is_absent, with_leaves
@@ -92,6 +94,16 @@ class _Shared(NamedTuple):
     state: PyTree
 
 
+class Summary(NamedTuple):
+    """What all devices agree on."""
+
+    loss: Array
+    weight: Array
+    aux: PyTree  # The metrics, with None for each per-example leaf.
+    selection: Selection | None
+    state: PyTree
+
+
 class _Found(NamedTuple):
     grads: dict[Path, PyTree]
     per_example: PerExample
@@ -100,9 +112,6 @@ class _Found(NamedTuple):
 
 def gradient(call: GradCall, destination: Destination) -> tuple[PyTree, GradInfo]:
     """Return what the destination makes of the gradient of a call, as a tree like the parameters, and the info."""
-    if call.is_ragged:
-        grads, info = gradient(as_one_example(call), destination)
-        return grads, dataclasses.replace(info, aux=without_example_axis(info.aux))
     options, params = call.options, trainable(call.model)
     leaves, treedef = flatten_named(params)
     tables = {path: leaves[path] for path in find_tables(options.sparse, params)}
@@ -112,7 +121,7 @@ def gradient(call: GradCall, destination: Destination) -> tuple[PyTree, GradInfo
         local = dataclasses.replace(call, batch=own.batch, weights=own.weights, scores=own.scores, args=shared.args)
         local = dataclasses.replace(local, key=shared.key, select_key=shared.select_key, state=shared.state)
         loss = Loss.of(local, dict(zip(leaves, shared.params, strict=True)), treedef, list(tables), own.table_shards)
-        return _choose_plan_sum_pool(loss, own.destination)
+        return _on_one_device(loss, own.destination)
 
     own = _Own(call.batch, call.weights, call.scores, shards, destination)
     whole = [None if path in shards else x for path, x in leaves.items()]
@@ -124,19 +133,53 @@ def gradient(call: GradCall, destination: Destination) -> tuple[PyTree, GradInfo
 
 
 @jax.named_scope("accumax.batch_grad")
-def _choose_plan_sum_pool(loss: Loss, destination: Destination) -> _Found:
+def _on_one_device(loss: Loss, destination: Destination) -> _Found:
     """What each device does with its own examples."""
-    call, axes = loss.call, loss.call.options.axes
-    examples = Examples.of(call.batch, call.weights, call.options.coupled)
-    state = own_state(call.state, axes, (examples.batch, examples.weights))
-    scoring_key, key = pass_keys(call.key, axes)
+    call, options = loss.call, loss.call.options
+    examples = Examples.of(call.batch, call.weights)
+    state = own_state(call.state, options.axes, (examples.batch, examples.weights))
+    scoring_key, key = pass_keys(call.key, options)
 
-    # A coupled loss runs on the same batch both times. With the same key too, XLA runs it once.
-    choice = choose(loss, examples, key if examples.coupled else scoring_key, state)
-    plan = make_plan(loss, choice.examples, key, state)
-    totals = sum_microbatches(plan, destination.start(plan), key, state)
-    summary, per_example = pool(plan, choice, totals)
+    first = Calls.of(examples, options.microbatch_size, options, False).microbatches.first
+    study = loss.study(
+        examples.batch if options.exact or first.size == examples.size else first.of(examples.batch), key, state
+    )
+    check_loss(call, study)
+    choice = choose(loss, examples, scoring_key, state)
+    sees_padding = options.coupled or (
+        options.exact and not options.select and call.weights is not None and _examples_meet(study)
+    )
+    plan = make_plan(loss, Calls.of(choice.examples, options.microbatch_size, options, sees_padding), study)
+    totals = sum_gradients(plan, destination.start(plan), key, state)
+    summary, per_example = _pool(plan, choice, totals)
     return _Found(destination.finish(plan, totals.grads), per_example, summary)
+
+
+def _examples_meet(study: Study) -> bool:
+    forms = study.results(lambda x: x.losses).values()
+    return has_statistics(study) or any(
+        form.kind not in ("own", "fixed") or form.divisor is not None for form, _ in forms
+    )
+
+
+def _pool(plan: Plan, choice: Choice, totals: Totals) -> tuple[Summary, PerExample]:
+    """Return the summary, and the per-example results: of this device's examples, or of all the chosen."""
+    axes, state, per_example = plan.axes, totals.state, choice.in_order(totals.per_example)
+    own = totals.per_call._replace(metrics=plan.aux.counted_once(totals.per_call.metrics))
+    # Gathering these few numbers leaves a call that closes no window with no all-reduce.
+    parts = jax.tree.map(lambda x: gather_all(x, axes), own)
+    is_refused = choice.has_diverged | (jnp.isnan(plan.weight) & (not plan.is_lone_scalar))
+    loss = jnp.where(is_refused, jnp.nan, parts.loss.sum())
+    metrics = plan.aux.reduce(parts.metrics, parts.weight, only_weighted=plan.calls.has_stand_ins)
+    if plan.is_lone_scalar:
+        counts = (plan.weight != 0) | (loss != 0)
+        metrics = {path: jnp.where(counts, x[0], metrics[path]) for path, x in parts.metrics.items()}
+    if axes:
+        state = shared_state(state, plan.loss.call.state, own.weight.sum(), plan.weight, axes)
+        if choice.selection is not None:  # A chosen example is zeros on every device but its own.
+            per_example = sum_over_devices(per_example, axes)
+    aux = plan.aux.join(dict.fromkeys(per_example.aux) | metrics)
+    return Summary(loss, plan.weight, aux, choice.selection, state), per_example
 
 
 def _report(found: _Found, params: Mapping[Path, PyTree], per_device: bool) -> tuple[list[PyTree], GradInfo]:

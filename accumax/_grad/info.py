@@ -22,13 +22,13 @@ class GradInfo:
     """Their total weight, over every entry of the losses: ready for `accumulate`'s `weight=`."""
     losses: Array | None
     """The losses of each differentiated example, in the order of `selection.indices` if there is a selection.
-    Zeros for an example that has no weight or is not valid. None with `mean_over`."""
+    Zeros for an example that has no weight or is not valid. None for a scalar loss."""
     aux: PyTree
     """With `has_aux`, the per-example aux of those same examples, and the metrics of the whole batch; else None."""
     selection: Selection | None
     """With `select`, the choice."""
     state: PyTree
-    """With `has_state`, the model state after the last microbatch; else None."""
+    """With `has_state`, the new model state; else None."""
 
 
 GradFn: TypeAlias = Callable[..., tuple[PyTree, GradInfo]]

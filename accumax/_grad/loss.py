@@ -1,7 +1,7 @@
 """The user's loss function: how it is called, and what it must return."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from accumax._grad.call import GradCall
-from accumax._grad.each import check_per_example, key_argument
+from accumax._grad.study import Study
 from accumax._sparse.lookups import WithOffsets
 from accumax._sparse.tables import Table
 from accumax._util.checks import check_scalar
 from accumax._util.dtypes import is_inexact, widen
-from accumax._util.leading_axis import batch_size
+from accumax._util.leading_axis import batch_size, leading_size
 from accumax._util.mesh_axes import vary
 from accumax._util.trees import Path, PyTree, TreeDef, is_absent, with_static
 
@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
 
 
 class Result(NamedTuple):
-    losses: Array  # In float32 or wider. With `mean_over`, one scalar.
+    losses: Array  # In float32 or wider. One for each example or token, or a scalar.
     aux: PyTree
     state: PyTree
 
@@ -89,11 +89,17 @@ class Loss:
         if len(parts) != len(names) or not hasattr(parts[0], "shape"):
             raise TypeError(
                 f"loss_fn returned {jax.tree.structure(result)}, but with has_aux={options.has_aux} and "
-                f"has_state={options.has_state} it must return {', '.join(names)}, where losses is a per-example "
-                "array or, with mean_over, a scalar."
+                f"has_state={options.has_state} it must return {', '.join(names)}, where losses is a scalar or a "
+                "per-example array."
             )
-        self._check_losses(parts[0], batch_size(inputs.batch))
+        self._check_losses(parts[0], leading_size(inputs.batch))
         return Result(widen(parts[0]), parts[1] if options.has_aux else None, parts[-1] if options.has_state else None)
+
+    def study(self, batch: PyTree, key: PyTree, state: PyTree) -> Study:
+        def result(batch: PyTree, trained: Sequence[Array], streams: PyTree) -> Result:
+            return self(dict(zip(self.trained, trained, strict=True)), Inputs(batch, *streams))
+
+        return Study(result, batch, list(self.trained.values()), (key, state))
 
     def forward(self, inputs: Inputs) -> Result:
         """Call the loss where no gradient is taken. A table that is sharded by rows is still not gathered."""
@@ -103,22 +109,30 @@ class Loss:
     def count(self, batch: PyTree) -> Array:
         """Return how many things the scalar loss of a batch is the mean of."""
         mean_over = self.call.options.mean_over
-        count = mean_over(batch) if callable(mean_over) else batch_size(batch)
+        count = mean_over(batch) if callable(mean_over) else batch_size(batch) if leading_size(batch) is not None else 1
         check_scalar("The result of mean_over", count)
         return widen(count)
 
-    def _check_losses(self, losses: Array, size: int) -> None:
-        mean_over = self.call.options.mean_over
+    def _check_losses(self, losses: Array, size: int | None) -> None:
+        call = self.call
         if not jnp.issubdtype(losses.dtype, jnp.floating):
             raise TypeError(f"loss_fn returned losses of dtype {losses.dtype}. Return real floating losses.")
-        if mean_over is not None and losses.ndim:
+        if losses.ndim and call.options.mean_over is not None:
             raise ValueError(
                 f"mean_over says that loss_fn returns a scalar mean, but it returned shape {losses.shape}. For "
                 "per-example losses, leave mean_over out."
             )
-        if mean_over is None:
-            say = 'say what it is a mean of: mean_over="examples", or a function that counts the tokens of a batch.'
-            flat = (
-                f"If these are the losses of all tokens, reshape them to ({size}, -1); or return their mean and {say}"
+        if losses.ndim and losses.shape[0] != size:
+            raise ValueError(
+                f"The result of loss_fn has shape {losses.shape} for {size or 'a ragged batch of'} examples, but must "
+                f"be a scalar or per-example. If these are the losses of all tokens, return their mean."
             )
-            check_per_example("The result of loss_fn", losses, size, flat if losses.ndim else f"For a scalar, {say}")
+        if not losses.ndim and (call.options.select or call.weights is not None):
+            raise ValueError(
+                f"{'select=' if call.options.select else 'weights='} needs a loss for each example, but loss_fn "
+                "returned a scalar. Return per-example losses, and leave mean_over out."
+            )
+
+
+def key_argument(key: PyTree) -> dict[str, PyTree]:
+    return {} if key is None else {"key": key}

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from accumax._jaxpr.flow import NOTHING, Flow, facts_of_leaves
-from accumax._jaxpr.interpreter import Traced
 from accumax._util.averages import average, weighted
 from accumax._util.dtypes import is_inexact, is_key, is_typed_key, widen
 from accumax._util.mesh_axes import Axes, gather_all, vary, varying_axes
@@ -46,22 +44,6 @@ def own_state(state: PyTree, axes: Axes, batch: PyTree) -> PyTree:
         return vary(x, varying_axes(batch)) if is_inexact(x) else x
 
     return jax.tree.map(own, state)
-
-
-def check_counters(traced: Traced, batch: PyTree) -> None:
-    """Refuse an integer of the state that depends on the examples. Nothing says how the devices' would combine.
-
-    The first argument of the traced function is the batch, and its last result is the state.
-    """
-    given = facts_of_leaves(batch, "examples")
-    flow = Flow(traced.program, given + [NOTHING] * (len(traced.program.inputs) - len(given)))
-    facts = jax.tree.structure(traced.types[-1]).flatten_up_to(traced.as_results(flow.outputs)[-1])
-    for (path, x), reads_examples in zip(jax.tree.leaves_with_path(traced.types[-1]), facts, strict=True):
-        if reads_examples and (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} is an integer that depends on the examples, so with axis_name it "
-                "would differ from device to device. Return it in the aux as a metric, or leave axis_name out."
-            )
 
 
 def shared_state(new: PyTree, old: PyTree, own_weight: Array, weight: Array, axes: Axes) -> PyTree:

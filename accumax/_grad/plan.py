@@ -1,144 +1,203 @@
-"""The plan: all that is decided about a batch before its first microbatch is differentiated."""
+"""The plan: how the loss is called on one device's examples."""
 
+import contextlib
+import dataclasses
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._grad.aux_metrics import AuxLayout
-from accumax._grad.each import check_repeatable
-from accumax._grad.examples import Cutter, Examples
-from accumax._grad.loss import Inputs, Loss
-from accumax._grad.model_state import check_counters
-from accumax._grad.probe import Probe
+from accumax._grad.call import Options
+from accumax._grad.examples import Examples, with_stand_ins, without_nan_padding
+from accumax._grad.loss import Loss
+from accumax._grad.refusals import check_repeatable, has_statistics
+from accumax._grad.study import Study
 from accumax._split.microbatches import Microbatch, Microbatches, Outputs
-from accumax._util.averages import power_of_two_near
+from accumax._split.primitive import Split, Staged, uses_refs
 from accumax._util.checks import is_traced
-from accumax._util.dtypes import is_inexact
+from accumax._util.leading_axis import leading_size
 from accumax._util.mesh_axes import Axes, gather_all, vary, varying_axes
-from accumax._util.trees import PyTree, describe
+from accumax._util.sums import Sum
+from accumax._util.trees import Path, PyTree, describe
+
+Carry = TypeVar("Carry")
 
 
-class Plan(NamedTuple):
-    loss: Loss
+@dataclasses.dataclass(frozen=True, eq=False)
+class Calls:
+    """An exact gradient is one call of the loss, which is split. With `exact=False`, each microbatch is a call."""
+
     examples: Examples
-    microbatches: Microbatches
-    cut: Cutter
-    probe: Probe
-    aux: AuxLayout
-    weight: Array  # Of the whole batch, on all devices. NaN if a weight or a count makes no sense.
+    microbatches: Microbatches  # One for each call.
+    size: int | None  # Of the microbatches that one call is split into.
+    sees_padding: bool  # The examples see each other, so the loss gets those of no weight too.
+    options: Options
+
+    @classmethod
+    def of(cls, examples: Examples, size: int | None, options: Options, sees_padding: bool) -> "Calls":
+        if leading_size(examples.batch) is None:
+            return cls(examples, Microbatches(1, 1, 1), None, sees_padding, options)
+        microbatches = Microbatches.of(examples.batch, examples.size, None if options.exact else size)
+        is_split = options.exact and size is not None and size < examples.size
+        return cls(examples, microbatches, size if is_split else None, sees_padding, options)
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self.examples.weights is not None and not self.sees_padding and self.examples.size > 0
+
+    def scan(
+        self, body: Callable[[Carry, "Part"], tuple[Carry, Outputs]], carry: Carry, key: PyTree
+    ) -> tuple[Carry, Outputs]:
+        """Run `body` for each call, and join its outputs."""
+        examples, options = self.examples, self.options
+        spare = examples.spare if self.has_stand_ins else None
+        # Calls whose statistics are their own need stand-ins that are spread over all their examples.
+        in_turn = self.has_stand_ins and (not options.exact or (options.has_state and options.select is not None))
+
+        def shown(batch: PyTree, weights: Array | None) -> PyTree:
+            if weights is None or in_turn or not examples.size:
+                return batch
+            return (
+                without_nan_padding(batch, weights)
+                if self.sees_padding
+                else with_stand_ins(batch, weights, spare, None)
+            )
+
+        def of_microbatch(carry: Carry, microbatch: Microbatch) -> tuple[Carry, Outputs]:
+            batch, weights = examples.batch, examples.weights
+            if self.microbatches.number > 1:
+                batch, weights = microbatch.of((batch, weights))
+            if in_turn and weights is not None:
+                batch = with_stand_ins(batch, weights, spare, microbatch.runs)
+            own_key = key if options.exact else microbatch.own(key)
+            split = Split((), self.size, options.max_array_bytes)
+            return body(carry, Part(batch, weights, own_key, microbatch, shown, split))
+
+        return self.microbatches.scan(of_microbatch, carry)
+
+
+class Part(NamedTuple):
+    """The examples of one call."""
+
+    batch: PyTree
+    weights: Array | None
+    key: PyTree
+    microbatch: Microbatch
+    shown: Callable[[PyTree, Array | None], PyTree]  # From those two to the batch that the loss sees.
+    split: Split
+
+    def run(self, fn: Callable[[PyTree, Array | None], PyTree], sums: Mapping[Path, Sum] | None = None) -> PyTree:
+        """Return `fn(batch, weights)`, split. If there are `sums`, its first result is a dict that is added to them."""
+
+        def of_shown(given: PyTree) -> PyTree:
+            return fn(self.shown(*given), given[1])
+
+        given, sums = (self.batch, self.weights), sums or {}
+        if sums or self.split.size or self.split.max_array_bytes:
+            # A loss that reads values, as one may outside `jit`, or that writes to a ref, is called whole.
+            with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+                if not uses_refs((staged := Staged.of(of_shown, given)).program):
+                    split = dataclasses.replace(self.split, axes=(0 if self.split.size else None,) * len(staged.batch))
+                    positions = staged.as_results(itertools.count())
+                    return staged.run(split, {positions[0][path]: x for path, x in sums.items()})
+        result = of_shown(given)
+        return (
+            (result[0] | {path: x.plus(result[0][path]) for path, x in sums.items()}, *result[1:]) if sums else result
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    loss: Loss
+    calls: Calls
+    study: Study
 
     @property
     def axes(self) -> Axes:
         return self.loss.call.options.axes
 
     @property
-    def denominator(self) -> Array:
-        """What the weighted sum of the gradients is divided by, to give their mean."""
-        return jnp.where(self.weight == 0, 1, self.weight)
+    def is_lone_scalar(self) -> bool:
+        """Whether the loss is one scalar for the whole batch. Its gradient then owes nothing to `mean_over`."""
+        return not (self.study.types.losses.ndim or self.axes) and self.calls.microbatches.number == 1
+
+    @functools.cached_property
+    def aux(self) -> AuxLayout:
+        call, calls = self.loss.call, self.calls
+        reasons = {"axis_name": call.shares_out_batch or self.axes, "exact=False": calls.microbatches.number > 1}
+        reasons["select=" if call.options.select else "weights="] = calls.examples.weights is not None
+        return AuxLayout.of(call, self.study, next((name for name, given in reasons.items() if given), ""))
+
+    @functools.cached_property
+    def weight(self) -> Array:
+        """Of the whole batch, on all devices. NaN if a weight or a count makes no sense."""
+        examples = self.calls.examples
+        weight = self.weight_of(examples.batch, examples.weights, examples.size)
+        if callable(self.loss.call.options.mean_over):
+            weight = self._checked(weight)
+        elif examples.weights is None:
+            return weight * (lax.axis_size(self.axes) if self.axes else 1)
+        return gather_all(jnp.where(examples.has_bad_weight, jnp.nan, weight)[None], self.axes).sum()
 
     @property
-    def unit(self) -> Array:
-        """What the weighted losses are kept in multiples of."""
-        return power_of_two_near(jnp.where(self.weight > 0, self.weight, 1))
-
-    def divisor(self, weight: Array) -> Array:
-        """Return what a microbatch of this weight divides its weighted losses by, before they are differentiated.
-
-        That is about the weight of the batch, so that the backward pass sees the cotangent that `jax.grad` of the whole
-        mean would give it. In float16 that would underflow, so there it is about the microbatch's own weight.
-        """
-        weight = weight if self.probe.has_float16 else self.weight
-        weight = lax.stop_gradient(jnp.where(weight > 0, weight, 1))
-        # A power of two scales without rounding, even in bfloat16. A rule that is not linear needs the exact number.
-        return weight if self.probe.has_own_backward_rule else power_of_two_near(weight)
+    def denominator(self) -> Array:
+        """What the weighted sum of the losses is divided by, to give their mean."""
+        return jnp.where(self.weight == 0, 1, self.weight)
 
     def weight_of(self, batch: PyTree, weights: Array | None, size: int) -> Array:
-        """Return the weight of a microbatch. In a batch that is refused it is NaN, and so counts for nothing."""
-        is_mean = self.loss.call.options.mean_over is not None
-        weight = self.loss.count(batch) if is_mean else _weight_of_losses(self.probe, weights, size)
-        return jnp.where(jnp.isnan(self.weight), jnp.nan, weight).astype(self.weight.dtype)
-
-
-def make_plan(loss: Loss, examples: Examples, key: PyTree, state: PyTree) -> Plan:
-    options = loss.call.options
-    microbatches = examples.microbatches(options.microbatch_size)
-    check_repeatable(microbatches, options.axes, loss.params, loss.call.args)
-    cut, first = examples.cutter(microbatches.runs), microbatches.first
-    sample = Inputs(cut(first)[0], first.own(key), state)
-    probe = Probe.of(loss, sample)
-
-    def aux_of(batch: PyTree) -> PyTree:
-        return loss({}, sample._replace(batch=batch)).aux
-
-    # Per-example results of several calls are joined, and those of an example of no weight are zeroed.
-    is_joined = microbatches.number > 1 or loss.call.shares_out_batch or examples.weights is not None
-    aux = AuxLayout.of(probe.types.aux, options.aux_reduction, probe.pooled_aux(sample.batch, options.axes))
-    aux.check(probe.types.aux, sample.batch, aux_of, is_joined)
-    if microbatches.number > 1:
-        aux.warn_of_large_leaves(probe.types.aux, sample.batch)
-    plan = Plan(loss, examples, microbatches, cut, probe, aux, _whole_weight(loss, examples, microbatches, probe))
-    _check(plan, sample)
-    return plan
-
-
-def _weight_of_losses(probe: Probe, weights: Array | None, size: int) -> Array:
-    """Return the total weight of the losses of `size` examples."""
-    losses = probe.types.losses
-    total = jnp.asarray(float(size), losses.dtype) if weights is None else weights.sum().astype(losses.dtype)
-    total *= float(math.prod(losses.shape[1 if weights is None else weights.ndim :]))
-    return vary(total, varying_axes(losses))
-
-
-def _whole_weight(loss: Loss, examples: Examples, microbatches: Microbatches, probe: Probe) -> Array:
-    axes, weight = loss.call.options.axes, _weight_of_losses(probe, examples.weights, examples.size)
-    if callable(loss.call.options.mean_over):
-        weight = _counted_weight(loss, examples, microbatches).astype(weight.dtype)
-    elif examples.weights is None:
-        return weight * (lax.axis_size(axes) if axes else 1)
-    weight = jnp.where(examples.has_bad_weight, jnp.nan, weight)
-    return gather_all(weight[None], axes).sum()
-
-
-def _counted_weight(loss: Loss, examples: Examples, microbatches: Microbatches) -> Array:
-    """Return what `mean_over` counts in the microbatches, or NaN if that is not what it counts in the batch."""
-
-    def count(_: None, microbatch: Microbatch) -> tuple[None, Outputs]:
-        return None, Outputs(per_microbatch=loss.count(microbatch.of(examples.batch))[None])
-
-    whole, parts = loss.count(examples.batch), microbatches.scan(count, None)[1].per_microbatch
-    adds_up = jnp.all(jnp.isfinite(parts) & (parts >= 0)) & jnp.isclose(parts.sum(), whole, rtol=1e-2, atol=0)
-    if not is_traced(adds_up) and not adds_up:
-        raise ValueError(
-            f"mean_over gave {whole} for the batch and {parts.tolist()} for its microbatches. It must count what "
-            "the loss is a mean of, such as the real tokens, so that the parts add up to the whole."
+        """Return the total weight of the losses of some examples."""
+        losses = self.study.types.losses
+        if not losses.ndim:
+            return vary(self.loss.count(batch).astype(losses.dtype), varying_axes(losses))
+        total = jnp.asarray(float(size), losses.dtype) if weights is None else weights.sum().astype(losses.dtype)
+        return vary(
+            total * float(math.prod(losses.shape[1 if weights is None else weights.ndim :])), varying_axes(losses)
         )
-    return jnp.where(adds_up, parts.sum(), jnp.nan)
+
+    def _checked(self, whole: Array) -> Array:
+        """Return what `mean_over` counts in a batch, or NaN if that is not the sum of what it counts in the calls."""
+
+        def count(_: None, part: Part) -> tuple[None, Outputs]:
+            return None, Outputs(per_microbatch=self.loss.count(part.batch)[None])
+
+        parts = self.calls.scan(count, None, None)[1].per_microbatch
+        adds_up = jnp.all(jnp.isfinite(parts) & (parts >= 0)) & jnp.isclose(parts.sum(), whole, rtol=1e-2, atol=0)
+        if not is_traced(adds_up) and not adds_up:
+            raise ValueError(
+                f"mean_over gave {whole} for the batch and {parts.tolist()} for its microbatches. It must count what "
+                "the loss is a mean of, such as the real tokens, so that the parts add up to the whole."
+            )
+        return jnp.where(adds_up, parts.sum().astype(whole.dtype), jnp.nan)
 
 
-def _check(plan: Plan, sample: Inputs) -> None:
-    """Refuse a loss that these options would give a wrong gradient, state or metric."""
-    probe, examples = plan.probe, plan.examples
-    for path, param in plan.loss.trained.items():
-        if axes := varying_axes(probe.types.losses) - varying_axes(param):
+def make_plan(loss: Loss, calls: Calls, study: Study) -> Plan:
+    """Return the plan, or refuse a loss that these options would give a wrong gradient, state or metric."""
+    plan, in_a_loop = Plan(loss, calls, study), calls.microbatches.number > 1
+    check_repeatable(study, loss.params, plan.axes, in_a_loop=in_a_loop, on_all_devices=loss.call.shares_out_batch)
+    for path, param in loss.trained.items():
+        if axes := varying_axes(study.types.losses) - varying_axes(param):
             raise ValueError(
                 f"The losses vary along {sorted(map(str, axes))} and {describe(path)} does not, so JAX would add "
                 "up the devices' mean gradients. Give batch_grad that axis_name; or, for each device's own "
                 "gradient, pass jax.lax.pcast(params, axis_name, to='varying')."
             )
-    if examples.coupled and plan.axes and not probe.has_collectives:
-        raise ValueError(
-            "With coupled=True and axis_name, each example would see only those of its own device. Leave "
-            "axis_name out, or gather the others in loss_fn with jax.lax.all_gather."
-        )
-    if plan.axes and probe.traced and not probe.has_collectives:
-        check_counters(probe.traced, sample.batch)
-    shares_statistics = any(map(is_inexact, jax.tree.leaves(sample.state))) or (plan.axes and probe.has_collectives)
-    if examples.has_stand_ins and plan.aux.counts_examples and shares_statistics:
+    if in_a_loop or calls.size:
+        plan.aux.warn_of_large_leaves(study.types.aux, study.batch)
+    if (
+        calls.has_stand_ins
+        and plan.aux.counts_examples
+        and (has_statistics(study) or (plan.axes and study.has_collectives))
+    ):
         raise ValueError(
             "With weights= or select=, other examples stand in for those of no weight, and would count twice in "
             "the metrics of aux. Batch statistics rule out running the examples one by one to mend that. Return "
-            "those metrics for each example, or use mean_over with a loss that masks its own padding."
+            "those metrics for each example, or use a scalar loss that masks its own padding."
         )
+    _ = plan.weight, plan.aux  # Both are needed inside loops, and must not be traced there first.
+    return plan

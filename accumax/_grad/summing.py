@@ -1,26 +1,31 @@
-"""The loop over one device's microbatches."""
+"""Differentiating one device's examples, and adding their gradient to the sums."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from accumax._grad.backward import differentiate
 from accumax._grad.destination import Sums
-from accumax._grad.examples import has_weight
-from accumax._grad.loss import Arrays, Inputs
+from accumax._grad.examples import has_weight, spread_weights
+from accumax._grad.loss import Arrays, Inputs, Result
 from accumax._grad.model_state import next_state
-from accumax._grad.plan import Plan
+from accumax._grad.plan import Part, Plan
+from accumax._jaxpr.remat import with_checkpoints
 from accumax._jaxpr.run_if import run_if
-from accumax._sparse.gradients import Gradient
+from accumax._sparse.gradients import Gradient, weighted_rows
+from accumax._sparse.lookups import WithOffsets, row_gradients
 from accumax._sparse.row_sparse import RowSparse
-from accumax._split.microbatches import Microbatch, Outputs
+from accumax._split.microbatches import Outputs
+from accumax._util.averages import power_of_two_near, weighted
 from accumax._util.leading_axis import alike_along_rows, where_rows
 from accumax._util.mesh_axes import gather_all, vary, varying_axes
 from accumax._util.rounding import seed_of
 from accumax._util.sharding import match_type
+from accumax._util.sums import Sum
 from accumax._util.trees import Path, PyTree
+from accumax._util.xla import tied_to
 
 
 class PerExample(NamedTuple):
@@ -30,51 +35,114 @@ class PerExample(NamedTuple):
     aux: dict[Path, PyTree]
 
 
-class PerMicrobatch(NamedTuple):
-    loss: Array  # The weighted losses, in `plan.unit`.
+class PerCall(NamedTuple):
+    loss: Array  # Its share of the mean.
     weight: Array
     metrics: Arrays
 
 
 class Totals(NamedTuple):
-    """What the microbatches of one device gave."""
+    """What the calls of the loss on one device gave."""
 
     grads: dict[Path, Gradient]
     per_example: PerExample
-    per_microbatch: PerMicrobatch
+    per_call: PerCall
     state: PyTree
 
 
-def sum_microbatches(plan: Plan, sums: Sums, key: PyTree, state: PyTree) -> Totals:
-    def body(carry: tuple[Arrays, PyTree], microbatch: Microbatch) -> tuple[tuple[Arrays, PyTree], Outputs]:
+def sum_gradients(plan: Plan, sums: Sums, key: PyTree, state: PyTree) -> Totals:
+    def body(carry: tuple[Arrays, PyTree], part: Part) -> tuple[tuple[Arrays, PyTree], Outputs]:
         totals, state = carry
-        batch, weights = plan.cut(microbatch)
-        inputs, weight = Inputs(batch, microbatch.own(key), state), plan.weight_of(batch, weights, microbatch.size)
-        totals, rows, loss, result = differentiate(
-            plan,
-            inputs,
-            weights,
-            weight,
-            sums._replace(totals=totals, seed=seed_of(sums.seed, microbatch.number)),
+        weight = jnp.where(
+            jnp.isnan(plan.weight), jnp.nan, plan.weight_of(part.batch, part.weights, part.microbatch.size)
         )
+        own = sums._replace(totals=totals, seed=seed_of(sums.seed, part.microbatch.number))
+        totals, rows, loss, result = _differentiate(plan, part, state, weight, own)
 
-        aux, metrics = plan.aux.split(result.aux, microbatch.size)
+        aux, metrics = plan.aux.split(result.aux)
         per_example = PerExample(result.losses if result.losses.ndim else None, aux)
-        if weights is not None:
+        if (weights := part.weights) is not None:
             per_example = jax.tree.map(lambda x: where_rows(has_weight(weights), jnp.asarray(x)), per_example)
-            if plan.examples.has_stand_ins and plan.aux.counts_examples and microbatch.size > 1:
-                metrics = _weighted_metrics(plan, metrics, inputs, weights)
-        summary = jax.tree.map(lambda x: x[None], PerMicrobatch(loss, weight, metrics))
+            if plan.calls.has_stand_ins and plan.aux.counts_examples and part.microbatch.size > 1:
+                metrics = _weighted_metrics(plan, part, state, metrics, weights)
+        summary = jax.tree.map(lambda x: x[None], PerCall(loss, weight, metrics))
         entries = {path: (x.ids, x.values) for path, x in rows.items()}
-        return (totals, next_state(result.state, state, weight > 0)), Outputs(per_example, (summary, entries))
+        state = next_state(result.state, state, _counts(plan, weight, result.losses))
+        return (totals, state), Outputs(per_example, (summary, entries))
 
-    (totals, state), (per_example, (summaries, entries)) = plan.microbatches.scan(body, (sums.totals, state))
+    (totals, state), (per_example, (summaries, entries)) = plan.calls.scan(body, (sums.totals, state), key)
     rows = {path: RowSparse(x[0], x[1], len(plan.loss.leaves[path])) for path, x in entries.items()}
     return Totals({**totals, **rows}, per_example, summaries, state)
 
 
-def _weighted_metrics(plan: Plan, metrics: Arrays, inputs: Inputs, weights: Array) -> Arrays:
-    """Make each example count by its weight in the metrics of a microbatch.
+def _counts(plan: Plan, weight: Array, losses: Array) -> Array:
+    """A call that is all padding may have a loss and a gradient of 0/0, and is dropped."""
+    return (weight != 0) | jnp.isfinite(losses) if plan.is_lone_scalar else weight > 0
+
+
+def _differentiate(
+    plan: Plan, part: Part, state: PyTree, weight: Array, sums: Sums
+) -> tuple[Arrays, dict[Path, RowSparse], Array, Result]:
+    """Return the sums with one call's share of the mean gradient added, its share of the rows, and of the loss."""
+    dense = plan.loss.dense
+    if plan.calls.microbatches.number > 1:
+        dense = tied_to(dense, part.microbatch.number)
+    scale = _cotangent_scale(plan, part, weight)
+
+    def backward(batch: PyTree, weights: Array | None) -> tuple[Arrays, PyTree, Array, Result]:
+        def result_of(dense: Arrays, tables: Arrays) -> Result:
+            call = functools.partial(plan.loss, inputs=Inputs(batch, part.key, state))
+            return with_checkpoints(call, dense | tables) if plan.loss.call.options.remat else call(dense | tables)
+
+        loss = WithOffsets.of(result_of, dense, plan.loss.tables)
+
+        def losses_of(dense: Arrays, offsets: PyTree) -> tuple[Array, tuple[Result, PyTree]]:
+            result, lookups = loss.fn(dense, offsets)
+            return result.losses, (result, lookups)
+
+        losses, pullback, (result, lookups) = jax.vjp(losses_of, dense, loss.zeros(dense), has_aux=True)
+        shares = (
+            1.0
+            if plan.is_lone_scalar
+            else (spread_weights(weights, losses) if losses.ndim else weight) / plan.denominator
+        )
+        shares = match_type(shares, losses)
+        grads, offset_grads = pullback(match_type(shares * scale, losses))
+        return grads, (lookups, offset_grads), weighted(losses, shares).sum(), result
+
+    factor = jnp.where(plan.is_lone_scalar | (weight > 0), 1 / scale, 0)
+    # A lone scalar may have a gradient though it counts nothing, so only its 0/0 is dropped.
+    drops_nan = weight == 0 if plan.is_lone_scalar and callable(plan.loss.call.options.mean_over) else None
+    adding = {
+        path: Sum(sums.totals.get(path, x), sums.factors[path] * factor, seed_of(sums.seed, i), drops_nan)
+        for i, (path, x) in enumerate(dense.items())
+    }
+    grads, sites, loss, result = part.run(backward, {path: adding[path] for path in sums.totals})
+
+    totals = {path: x if path in sums.totals else adding[path].scaled(x) for path, x in grads.items()}
+    counts = _counts(plan, weight, result.losses)
+    factor = jnp.where(counts, factor, 0)
+    rows = {path: weighted_rows(x, factor) for path, x in row_gradients(plan.loss.tables, *sites).items()}
+    return totals, rows, jnp.where(counts, loss, 0), result
+
+
+def _cotangent_scale(plan: Plan, part: Part, weight: Array) -> Array:
+    """Return how much larger the cotangent is than the one that `jax.grad` of the whole mean would start from.
+
+    In float16 that one would underflow, so there it is about that of one microbatch's own mean. And the weights are
+    divided by a power of two, which rounds nothing even in bfloat16, unless a rule needs the exact number.
+    """
+    scale = jnp.ones((), weight.dtype)
+    if plan.study.has_float16:
+        microbatches = max(part.microbatch.size / (plan.calls.size or part.microbatch.size or 1), 1)
+        scale = power_of_two_near(jnp.where(weight > 0, plan.weight / weight, 1) * microbatches) / 2
+    if plan.is_lone_scalar or plan.study.has_own_backward_rule:
+        return scale
+    return scale * lax.stop_gradient(plan.denominator) / power_of_two_near(plan.denominator)
+
+
+def _weighted_metrics(plan: Plan, part: Part, state: PyTree, metrics: Arrays, weights: Array) -> Arrays:
+    """Make each example count by its weight in the metrics of a call.
 
     The loss knows nothing of `weights`, and counts each example that it sees once, stand-ins included. Where that makes
     a difference, the examples run a second time, one by one.
@@ -82,17 +150,18 @@ def _weighted_metrics(plan: Plan, metrics: Arrays, inputs: Inputs, weights: Arra
     real, totals = has_weight(weights), weights.sum(axis=range(1, weights.ndim))
 
     def of_example(example: PyTree, number: Array) -> Arrays:
-        key = jax.tree.map(lambda x: jax.random.fold_in(x, number), inputs.key)
-        alone = Inputs(jax.tree.map(lambda x: x[None], example), key, inputs.state)
-        return plan.aux.split(plan.loss.forward(alone).aux, 1)[1]
+        key = jax.tree.map(lambda x: jax.random.fold_in(x, number), part.key)
+        alone = Inputs(jax.tree.map(lambda x: x[None], example), key, state)
+        return plan.aux.split(plan.loss.forward(alone).aux)[1]
+
+    def of_each(batch: PyTree, _: Array | None) -> Arrays:
+        return jax.vmap(of_example)(*alike_along_rows((batch, jnp.arange(len(real), dtype=jnp.int32))))
 
     def one_by_one(metrics: Arrays) -> Arrays:
-        numbers = jnp.arange(len(real), dtype=jnp.int32)
-        each = jax.vmap(of_example)(*alike_along_rows((inputs.batch, numbers)))
-        return jax.tree.map(match_type, plan.aux.reduce(each, totals, only_weighted=True), metrics)
+        return jax.tree.map(match_type, plan.aux.reduce(part.run(of_each), totals, only_weighted=True), metrics)
 
     differs = real.any() & (totals.min() < totals.max() if plan.aux.has_means else ~real.all())
     metrics = plan.aux.reduce(jax.tree.map(lambda x: x[None], metrics), jnp.ones(1), only_weighted=True)
-    metrics = jax.tree.map(lambda x: vary(x, varying_axes(real, inputs.batch)), metrics)
+    metrics = jax.tree.map(lambda x: vary(x, varying_axes(real, part.batch)), metrics)
     # All devices take the branch together, since a sharded table makes them exchange rows in it.
     return run_if(gather_all(differs[None], plan.axes).any(), one_by_one, metrics)

@@ -75,7 +75,7 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Call | None":
         is_call = kind(eqn) in ("jit", "remat2", "RematTraced") or (
-            kind(eqn) == "accumax_split" and not eqn.params["split"].sums
+            kind(eqn) == "accumax_split" and eqn.params["split"].sums is None
         )
         return cls(bodies(eqn)[0], _settings(eqn)) if is_call else None
 

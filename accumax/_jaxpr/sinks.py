@@ -224,7 +224,9 @@ class _Adder:
 
         def added(total: Array, index: Sequence[Array]) -> Array:
             if not index:
-                return Sum(total, old.factor, seed_of(old.seed, *sink.trip) if is_narrow(total) else 0).plus(term)
+                return old._replace(total=total, seed=seed_of(old.seed, *sink.trip) if is_narrow(total) else 0).plus(
+                    term
+                )
             part = lax.dynamic_index_in_dim(total, index[0], keepdims=False, allow_negative_indices=False)
             part = added(part, index[1:])
             return lax.dynamic_update_index_in_dim(total, part, index[0], 0, allow_negative_indices=False)

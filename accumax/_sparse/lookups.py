@@ -6,7 +6,7 @@ A function that treats each row of a table by itself waits for the lookup: `f(ta
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -108,10 +108,11 @@ class _Lookups:
     def _add_offset(self, table: Table, ids: Array, found: Array, row_axes: Sequence[int], is_slice: bool) -> Array:
         """Add the offset to the rows `found`, whose elements lie along `row_axes`."""
         offset = self._next_offset()
-        if found.size and offset is not None:
-            ids, found = read_before_written(ids, found)
         moved = rows_last(found, row_axes)
-        rows = moved.reshape(ids.shape + table.array.shape[1:]).astype(wide(found.dtype))
+        rows = moved.reshape(ids.shape + table.array.shape[1:])
+        if found.size and offset is not None:
+            ids, rows = read_before_written(ids, rows)
+        rows = rows.astype(wide(found.dtype))
         self.sites.append(Site(ids, rows, table.path, is_slice))
         if offset is None:
             return found
@@ -232,15 +233,16 @@ class WithOffsets(NamedTuple):
         sites = trace(lambda dense: self.fn(dense, None)[1], dense).types if self.tables else []
         return jax.tree.map(lambda x: dataclasses.replace(x, ids=None, rows=zeros_of(x.rows)), sites, is_leaf=_is_site)
 
-    def gradients(self, lookups: PyTree, offset_grads: PyTree) -> dict[Path, RowSparse]:
-        pairs = list(zip(find_nodes(lookups, _is_site), find_nodes(offset_grads, _is_site), strict=True))
 
-        def of_table(path: Path, table: Array) -> RowSparse:
-            _warn_if_read_whole(path, table, [site for site, _ in pairs if site.path == path])
-            parts = [RowSparse(site.ids, grad.rows, len(table)) for site, grad in pairs if site.path == path]
-            return concatenate_rows(parts or [RowSparse([], jnp.zeros((0, *table.shape[1:]), table.dtype), len(table))])
+def row_gradients(tables: Mapping[Path, Table], lookups: PyTree, offset_grads: PyTree) -> dict[Path, RowSparse]:
+    pairs = list(zip(find_nodes(lookups, _is_site), find_nodes(offset_grads, _is_site), strict=True))
 
-        return {path: of_table(path, table.array) for path, table in self.tables.items()}
+    def of_table(path: Path, table: Array) -> RowSparse:
+        _warn_if_read_whole(path, table, [site for site, _ in pairs if site.path == path])
+        parts = [RowSparse(site.ids, grad.rows, len(table)) for site, grad in pairs if site.path == path]
+        return concatenate_rows(parts or [RowSparse([], jnp.zeros((0, *table.shape[1:]), table.dtype), len(table))])
+
+    return {path: of_table(path, table.array) for path, table in tables.items()}
 
 
 def _is_site(node: PyTree) -> bool:

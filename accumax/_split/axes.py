@@ -76,10 +76,10 @@ def _leading(trailing: int) -> Callable[[JaxprEqn], Iterator[Group]]:
 def _reduction(eqn: JaxprEqn) -> Iterator[Group]:
     """Each axis that stays goes with its place in the result. The others are combined."""
     rank, combination = len(shapes(eqn.invars)[0]), _REDUCTIONS[eqn.primitive.name]
-    kept = [axis for axis in range(rank) if axis not in eqn.params.get("axes", eqn.params.get("dimensions"))]
+    kept = [axis for axis in range(rank) if axis not in eqn.params["axes" if "axes" in eqn.params else "dimensions"]]
     for axis in range(rank) if combination else kept:
-        place = kept.index(axis) if axis in kept else combination
-        yield Group([axis if x else None for x in shapes(eqn.invars)], [place] * len(eqn.outvars))
+        place: Place = kept.index(axis) if axis in kept else combination
+        yield Group([axis if x else None for x in shapes(eqn.invars)], [place for _ in eqn.outvars])
 
 
 def _dot(eqn: JaxprEqn) -> Iterator[Group]:
@@ -153,7 +153,8 @@ def _reshape(eqn: JaxprEqn) -> Iterator[Group]:
 def in_blocks(operands: Sequence[Shape], results: Sequence[Shape], axis: int, *offsets: int) -> Group:
     """Return the group of an axis along which whole blocks of one length are joined, dropped or repeated."""
     length = math.gcd(*(x[axis] for x in (*operands, *results) if x), *offsets) or 1
-    return Group(*([Factor(axis, x[axis] // length) if x else None for x in side] for side in (operands, results)))
+    places = [Factor(axis, x[axis] // length) if x else None for x in (*operands, *results)]
+    return Group(places[: len(operands)], places[len(operands) :])
 
 
 def _blocks(eqn: JaxprEqn) -> Iterator[Group]:
@@ -215,7 +216,7 @@ def is_threefry(atom: Atom) -> bool:
 def _random_bits(eqn: JaxprEqn) -> Iterator[Group]:
     keys = len(shapes(eqn.invars)[0])
     yield from _alike(eqn, range(keys) if is_threefry(eqn.invars[0]) else ())
-    if not keys and eqn.params.get("num_streams") is None:
+    if not keys and eqn.params.get("num_streams", 1) == 1:
         yield from _elementwise(eqn)
 
 

@@ -2,14 +2,13 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import Scan
 from accumax._jaxpr.interpreter import Program
-from accumax._split.graph import LINKS, Graph, Node, Value
-from accumax._split.kinds import Kinds, is_map
+from accumax._split.graph import LINKS, Graph, Node, Value, at_line
+from accumax._split.kinds import Kinds, labelled
 from accumax._split.microbatches import Cut
 from accumax._split.parts import has_indexed_bits
 from accumax._split.plan import MustClose, Plan, Planner, Step, activation_bytes, work
@@ -31,27 +30,22 @@ def choose_plan(
     closed: set[JaxprEqn] = set()
     meeting: Node | None = None
     while True:
-        graph = Graph(program, closed)
-        seeds = {graph.inputs[i]: cut for i, cut in cuts.items()}
-        kinds = Kinds(graph, seeds, merges_terms)
+        graph, kinds = labelled(program, cuts, closed, merges_terms)
         try:
-            return _within_budget(graph, kinds, seeds, share, folds_keys, meeting)
+            return _within_budget(graph, kinds, [graph.inputs[i] for i in cuts], share, folds_keys, meeting)
         except MustClose as found:
             closed.update(found.loops)
             meeting = meeting or found.meeting
 
 
 def _within_budget(
-    graph: Graph, kinds: Kinds, seeds: Mapping[Value, Cut], share: float, folds_keys: bool, meeting: Node | None
+    graph: Graph, kinds: Kinds, seeds: Sequence[Value], share: float, folds_keys: bool, meeting: Node | None
 ) -> Plan | None:
-    entries = [x for x in kinds.stuck if x.name == "enter" and (scan := Scan.of(x.eqn)) and is_map(scan)]
-    if entries:  # A loop over the examples is cut as a whole, like any primitive.
-        raise MustClose([x.eqn for x in entries])
     activations = activation_bytes(kinds.cuts)
     small = small_bytes(seeds, activations, share)
     draw_whole(graph, kinds, small if folds_keys else math.inf)
     unsplit = work(Step(x, False) for x in graph.nodes)
-    reason = ""
+    reason, first = "", meeting
     for runs_layers in (False, True):
         planner = Planner(graph, kinds, seeds, small, runs_layers)
         first = meeting or planner.first_meeting()
@@ -70,9 +64,8 @@ def _within_budget(
         else:
             return plan
     if activations > MAX_WHOLE_BYTES:
-        where = f" at {first.line}" if first and first.line else ""  # pyright: ignore[reportPossiblyUnboundVariable]
         raise ValueError(
-            f"The examples of the batch meet{where}, as they do in many layers of BatchNorm, or of experts that sort "
+            f"The examples of the batch meet{at_line(first)}, as they do in many layers of BatchNorm, or of experts that sort "
             f"all tokens. The activations are {format_bytes(activations)}, and to split them exactly {reason}. Use a "
             "layer that treats each example by itself, such as GroupNorm; or make each microbatch a batch of its own, "
             "with accumax.batch_grad(exact=False)."

@@ -6,10 +6,11 @@ So such a comparison becomes one node, which reads only the elements.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from accumax._util.trees import PyTree
 
@@ -46,5 +47,7 @@ def without_extreme(eqn: JaxprEqn, operands: Sequence[PyTree]) -> tuple[JaxprEqn
             axes = tuple(node.eqn.params["axes"])
             if not shape or shape == tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)):
                 settings = {"axes": axes, "is_max": node.name == "reduce_max"}
-                return eqn.replace(primitive=_IsExtreme(), invars=[eqn.invars[i]], params=settings), [x]
+                return eqn.replace(primitive=cast(Primitive, _IsExtreme()), invars=[eqn.invars[i]], params=settings), [
+                    x
+                ]
     return eqn, list(operands)

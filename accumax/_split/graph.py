@@ -267,6 +267,10 @@ def _place(x: jax.Array, sharding: jax.sharding.NamedSharding) -> jax.Array:
     return (jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint)(x, sharding)
 
 
+def at_line(node: Node | None) -> str:
+    return f" at {node.line}" if node and node.line else ""
+
+
 def is_zero(value: Value) -> bool:
     while value.node and value.node.name in ("broadcast_in_dim", "convert_element_type", "pvary", "reshard"):
         value = value.node.operands[0]

@@ -44,7 +44,7 @@ def _picked(block: PyTree, axis: int, length: int) -> int | None:
         return None
     size = block.block_shape[found[0]] if len(index_map.outputs) == len(block.block_shape) else None
     is_one_index = type(size).__name__ == "Squeezed" or (type(size).__name__ == "Blocked" and size.block_size == 1)  # pyright: ignore[reportOptionalMemberAccess]
-    is_plain = len(found) == 1 and not block.transforms and is_one_index
+    is_plain = len(found) == 1 and not getattr(block, "transforms", ()) and is_one_index
     return found[0] if is_plain and block.array_aval.shape[found[0]] == length else -1
 
 

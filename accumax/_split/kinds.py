@@ -5,13 +5,14 @@ gives the right result; a poor one costs only memory or passes.
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.calls import Scan
-from accumax._jaxpr.interpreter import as_shape
+from accumax._jaxpr.interpreter import Program, as_shape
 from accumax._jaxpr.sinks import summed_carries
 from accumax._split.axes import Combination, Factor, Group, Place, groups, in_blocks
 from accumax._split.graph import LINKS, Graph, Node, Value, counts_along
@@ -22,6 +23,8 @@ from accumax._util.mesh_axes import as_axes, device_count
 
 Kind: TypeAlias = Literal["whole"] | Cut | Combination
 """What a microbatch has of a value: all of it, its own part, or one term of a sum, a maximum or a minimum."""
+
+WHOLE: Kind = "whole"
 
 
 class Way(NamedTuple):
@@ -109,7 +112,9 @@ class Kinds:
     def _take(self, node: Node, way: Way | None) -> bool:
         if way:
             self.ways[node] = way
-            self._backward += [x for x in zip(node.operands, way.operands, strict=True) if isinstance(x[1], Cut)]  # pyright: ignore[reportAttributeAccessIssue]
+            self._backward += [
+                (x, kind) for x, kind in zip(node.operands, way.operands, strict=True) if isinstance(kind, Cut)
+            ]
             for value, kind in zip(node.results, way.results, strict=True):
                 if isinstance(kind, Cut):
                     self._mark(value, kind)
@@ -138,15 +143,28 @@ class Kinds:
             linear = _linear_in(node, node.operands.index(value), is_eager)
             if linear and (is_eager or all(self.hands_on(node.operands[i], "sum", node) for i in linear)):
                 kinds: list[Kind] = ["sum" if i in linear else "whole" for i in range(len(node.operands))]
-                self.ways[node] = Way(kinds, ["sum"] * len(node.results))
+                self.ways[node] = Way(kinds, ["sum" for _ in node.results])
                 pending += node.results
+
+
+def labelled(
+    program: Program, cuts: Mapping[int, Cut], closed: Collection[JaxprEqn] = (), merges_terms: bool = False
+) -> tuple[Graph, Kinds]:
+    """Return a program's graph and its kinds. `cuts` go by the positions of the inputs that have examples."""
+    graph = Graph(program, closed)
+    kinds = Kinds(graph, {graph.inputs[i]: cut for i, cut in cuts.items()}, merges_terms)
+    # A loop over the examples is cut like any primitive, so it must be a single node.
+    maps = [x.eqn for x in kinds.stuck if x.name == "enter" and (scan := Scan.of(x.eqn)) and _is_map(scan)]
+    return labelled(program, cuts, {*closed, *maps}, merges_terms) if maps else (graph, kinds)
 
 
 def way_through(node: Node, slot: int, cut: Cut) -> Way | None:
     """Return the way in which a node runs if this one of its operands, or of the results after them, is cut so."""
     values = [*node.operands, *node.results]
     for group in _groups_of(node):
-        places = [Factor(int(x)) if not isinstance(x, Factor | str | None) else x for x in (*group[0], *group[1])]
+        places: list[Factor | Combination | None] = [
+            Factor(int(x)) if not isinstance(x, Factor | str | None) else x for x in (*group[0], *group[1])
+        ]
         own = places[slot]
         if not isinstance(own, Factor) or own.axis != cut.axis or not own.before:
             continue
@@ -155,10 +173,9 @@ def way_through(node: Node, slot: int, cut: Cut) -> Way | None:
         if group.column is not None and not counts_along(node.operands[1], cast(int, group.operands[1]), group.column):
             continue
         outer, inner = cut.outer // own.before, cut.inner // own.after
-        kinds: list[Kind] = [
-            Cut(int(x.axis), outer * x.before, inner * x.after) if isinstance(x, Factor) else x or "whole"
-            for x in places
-        ]
+        kinds: list[Kind] = []
+        for x in places:
+            kinds.append(Cut(int(x.axis), outer * x.before, inner * x.after) if isinstance(x, Factor) else x or WHOLE)
         if all(map(_keeps_shards, values, kinds)):
             return Way(kinds[: len(node.operands)], kinds[len(node.operands) :], group.column)
     return None
@@ -191,12 +208,12 @@ def _link_groups(node: Node) -> Iterator[Group]:
         elif node.scope.kind == "while":  # Under `vmap`, its test has the leading axes of what it carries.
             yield Group([axis, axis, axis if axis < len(operands[2]) else None], [axis, axis])
         else:
-            yield Group(*([axis + len(x) - rank for x in side] for side in (operands, results)))
+            yield Group([axis + len(x) - rank for x in operands], [axis + len(x) - rank for x in results])
 
 
 def _map_groups(node: Node, scan: Scan) -> Iterator[Group]:
     """A scan that carries nothing but sums, such as `lax.map` and its gradient, can run on a part of its trips."""
-    if is_map(scan):
+    if _is_map(scan):
         count = len(scan.carried)
         operands: list[Place] = [
             0 if i in scan.scanned else "sum" if i in scan.carried else None for i in range(len(node.operands))
@@ -204,7 +221,7 @@ def _map_groups(node: Node, scan: Scan) -> Iterator[Group]:
         yield Group(operands, ["sum" if i < count else 0 for i in range(len(node.results))])
 
 
-def is_map(scan: Scan) -> bool:
+def _is_map(scan: Scan) -> bool:
     return len(summed_carries(scan)) == len(scan.carried)
 
 

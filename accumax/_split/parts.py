@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p
 
 from accumax._jaxpr.interpreter import as_shape, bind
-from accumax._split.axes import Shape, is_threefry
+from accumax._split.axes import Shape, is_threefry, shapes
 from accumax._split.graph import Node
 from accumax._split.kernels import kernel_settings
 from accumax._split.kinds import Kind, Way
@@ -73,7 +73,7 @@ def _sizes(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -
     settings = eqn.params
 
     def scaled(length: int, axis: int) -> int:
-        old = eqn.invars[0].aval.shape[axis]  # pyright: ignore[reportAttributeAccessIssue]
+        old = shapes(eqn.invars)[0][axis]
         return length * operands[0][axis] // old if old else length
 
     match eqn.primitive.name:
@@ -94,7 +94,7 @@ def _sizes(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -
         case "dynamic_slice" | "gather":  # A slice of one element stays one.
             return {"slice_sizes": tuple(map(min, settings["slice_sizes"], operands[0]))}
         case "scan":
-            olds = (x.aval.shape for x in (*eqn.invars, *eqn.outvars))  # pyright: ignore[reportAttributeAccessIssue]
+            olds = shapes([*eqn.invars, *eqn.outvars])
             return {"length": next(new[0] for new, old in zip([*operands, *results], olds, strict=True) if new != old)}
         case "pallas_call":
             return kernel_settings(eqn, operands, results)
@@ -109,7 +109,8 @@ def _spread(vector: Array, axis: int, shape: Shape, like: PyTree) -> Array:
 
 def has_indexed_bits(eqn: JaxprEqn) -> bool:
     """Return whether each element of a random draw depends on the key and on its own flat index alone."""
-    return is_threefry(eqn.invars[0]) and eqn.ctx.threefry_partitionable
+    with eqn.ctx.manager:
+        return is_threefry(eqn.invars[0]) and jax.threefry_partitionable.value
 
 
 def _bits_of_part(key: Array, whole: PyTree, cut: Cut, microbatch: Microbatch) -> Array:

@@ -16,14 +16,14 @@ from accumax._jaxpr.calls import Trip
 from accumax._jaxpr.interpreter import Program, as_shape, bind, run, shape_of, trace
 from accumax._jaxpr.sinks import add_outputs
 from accumax._split.graph import LINKS, Graph, Node, Scope, Value, is_zero
-from accumax._split.kinds import Kind, Way
+from accumax._split.kinds import WHOLE, Kind, Way
 from accumax._split.microbatches import Cut, Microbatch, Microbatches, Outputs
 from accumax._split.parts import bind_part
 from accumax._split.plan import Plan, Stage, Step
 from accumax._split.scopes import Crossing, Expand, run_scope
-from accumax._util.dtypes import is_inexact, is_narrow
+from accumax._util.dtypes import is_inexact, is_narrow, wide
 from accumax._util.rounding import seed_of
-from accumax._util.sharding import match_type, zeros_of
+from accumax._util.sharding import match_type, on_own_mesh, zeros_of
 from accumax._util.sums import Sum, zeros_for_sum
 from accumax._util.trees import PyTree
 from accumax._util.xla import behind_barrier, own_zeros, tied_to
@@ -81,7 +81,7 @@ class Runner(NamedTuple):
         if not stage.stores:
             return {}
         read, values = [stored[x] for x in stage.reads], list(stage.stores)
-        kinds = [_outside(x, kind) for x, kind in stage.stores.items()]
+        kinds: list[Kind] = [_outside(x, kind) for x, kind in stage.stores.items()]
         # The sums of a weight's gradient would be pointless if a copy of the weight were kept for the whole pass.
         weights = [i for i, x in enumerate(stage.reads) if x in stage.recomputed_from]
 
@@ -96,10 +96,10 @@ class Runner(NamedTuple):
 
         programs = {size: of_size(size) for size in microbatches.sizes()}
         types = [shape_of(x) for x in programs[microbatches.first.size].outputs]
-        starts = [
-            given[x].total if x in given else self._start(x, kind, like)
-            for x, kind, like in zip(values, kinds, types, strict=True)
-        ]
+        starts: list[Array] = []
+        for x, kind, like in zip(values, kinds, types, strict=True):
+            with on_own_mesh(like):
+                starts.append(given[x].total if x in given else self._start(x, kind, like))
         summed = [i for i, kind in enumerate(kinds) if kind == "sum"]
 
         def body(totals: list[Array], microbatch: Microbatch) -> tuple[list[Array], Outputs]:
@@ -131,6 +131,8 @@ class Runner(NamedTuple):
             )
         if kind != "sum":
             return match_type(jnp.full(like.shape, _extreme(like.dtype, lowest=kind == "max"), like.dtype), like)
+        if like.sharding and like.sharding.spec.unreduced:  # Each device adds up its own terms.
+            return jnp.zeros(like.shape, wide(like.dtype), out_sharding=like.sharding)
         zeros = zeros_for_sum(like)
         return zeros if self.is_inner or not is_inexact(like) else own_zeros(zeros, jnp.zeros((), jnp.float32))
 
@@ -151,12 +153,14 @@ def _extreme(dtype: DTypeLike, lowest: bool) -> float:
 
 def _joined(total: Array, output: Array, kind: Kind, microbatch: Microbatch) -> Array:
     if isinstance(kind, Cut):
-        return microbatch.put(total, output, kind)
+        with on_own_mesh(output):
+            return microbatch.put(total, output, kind)
     return output if kind == "sum" else (lax.max if kind == "max" else lax.min)(total, output)
 
 
 def _finished(total: Array, kind: Kind, like: jax.ShapeDtypeStruct) -> Array:
-    return kind.as_axis(total) if isinstance(kind, Cut) else total.astype(like.dtype)
+    with on_own_mesh(like):
+        return kind.as_axis(total) if isinstance(kind, Cut) else total.astype(like.dtype)
 
 
 class Emitter:
@@ -168,7 +172,7 @@ class Emitter:
         self._contents: dict[Scope | None, dict[Scope | tuple[Node, bool], Way | None]] = collections.defaultdict(dict)
         for step in stage.in_order:
             node = step.node
-            way = ways[node] if step.is_split else Way(["whole"] * len(node.operands), ["whole"] * len(node.results))
+            way = ways[node] if step.is_split else Way((WHOLE,) * len(node.operands), (WHOLE,) * len(node.results))
             for scope in node.scope.path:
                 self._contents[scope.parent if scope.parent and scope.parent.path else None][scope] = None
             if node.name in LINKS:
@@ -189,7 +193,8 @@ class Emitter:
         if kind == "whole" or self._microbatch is None or (kind == "sum" and is_zero(value)):
             return whole
         if isinstance(kind, Cut):
-            values[value, kind] = self._microbatch.part(jnp.asarray(whole), kind)
+            with on_own_mesh(whole := jnp.asarray(whole)):
+                values[value, kind] = self._microbatch.part(whole, kind)
         else:  # A whole value joins a sum as a term of the first microbatch.
             values[value, kind] = jnp.where(self._microbatch.number == 0, whole, jnp.zeros_like(whole))
         return values[value, kind]

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from accumax._jaxpr.calls import bodies
 from accumax._jaxpr.remat import multiplications
 from accumax._split.graph import LINKS, Graph, Node, Value
-from accumax._split.kinds import Kind, Kinds, Way
+from accumax._split.kinds import WHOLE, Kind, Kinds, Way
 from accumax._split.microbatches import Cut
 
 _MAX_SWEEPS = 16  # Over a loop. One whose examples meet on every trip would need more passes after each.
@@ -75,7 +75,7 @@ class Planner:
 
     def __init__(self, graph: Graph, kinds: Kinds, seeds: Collection[Value], small: float, runs_layers: bool) -> None:
         self._graph, self._kinds, self._small = graph, kinds, small
-        self._from_examples = _downstream(seeds)
+        self._from_examples = downstream(seeds)
         self._only_split = {x for x in kinds.ways if not self._may_run_whole(x, runs_layers)}
         self._ready: dict[Value, int] = {}  # The first stage after which a value can be whole.
         self._first_pass: dict[Node, int] = {}  # The first in which a node can run on a microbatch.
@@ -113,9 +113,10 @@ class Planner:
     def is_meeting(self, node: Node) -> bool:
         """Recognise a node that combines the examples, or that needs all of them."""
         way = self._kinds.ways.get(node)
-        kinds = way.operands if way else ["whole"] * len(node.operands)
-        marked = [kind for x, kind in zip(node.operands, kinds, strict=True) if x in self._kinds.cuts]
-        return bool(marked) and ("whole" in marked or not all(isinstance(x, Cut) for x in way.results if way))  # pyright: ignore[reportOptionalMemberAccess]
+        marked = [i for i, x in enumerate(node.operands) if x in self._kinds.cuts]
+        if not (way and marked):
+            return bool(marked)
+        return not all(isinstance(x, Cut) for x in (*way.results, *(way.operands[i] for i in marked)))
 
     def _settle(self, node: Node) -> bool:
         """Work out when a node can run, from its operands. Return whether that is later than was known."""
@@ -221,8 +222,8 @@ class Planner:
                 continue
             stage.steps.add(step)
             node = step.node
-            wants = kinds.ways[node].operands if step.is_split else ()
-            for value, kind in itertools.zip_longest([*node.operands, *node.controls], wants, fillvalue="whole"):
+            operands, wants = [*node.operands, *node.controls], kinds.ways[node].operands if step.is_split else ()
+            for value, kind in zip(operands, (*wants, *(WHOLE,) * len(operands)), strict=False):
                 if source := step_for(value, kind, node):
                     pending.append(source)
                 elif value.constant is None:
@@ -275,7 +276,7 @@ def _pass_after(stage: int) -> int:
     return stage + 1 + stage % 2
 
 
-def _downstream(sources: Collection[Value]) -> set[Value]:
+def downstream(sources: Collection[Value]) -> set[Value]:
     found, pending = set(sources), list(sources)
     while pending:
         new = [x for reader in pending.pop().readers for x in reader.results if x not in found]

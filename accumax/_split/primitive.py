@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from accumax._jaxpr.calls import Call, Scan, Trip, equations, has_effect, refs_of
-from accumax._jaxpr.interpreter import Program, bind, run, shape_of, trace
+from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace
 from accumax._jaxpr.sinks import add_outputs
 from accumax._split.budget import choose_plan
 from accumax._split.graph import Graph
@@ -42,8 +42,9 @@ class Split:
     axes: tuple[int | None, ...]  # For each operand, its axis of examples.
     size: int | None
     max_array_bytes: int | None = None
-    # For each output that is added to a sum, its position. The last operands are those sums, three for each.
-    sums: tuple[int, ...] = ()
+    # The structure of a dict of `Sum`s, by the positions of the outputs that are added to them. The last operands are
+    # its leaves.
+    sums: TreeDef = None
     is_differentiated: bool = False  # The call and its derivative must draw the same random numbers.
     has_effects: bool = True  # A derivative recomputes the function, but must not print a second time.
 
@@ -51,7 +52,7 @@ class Split:
         """Return `fn(operands)`, as a split call."""
         batch = {i: operands[i] for i, axis in enumerate(self.axes) if axis is not None and is_array(operands[i])}
         staged = Staged.of(lambda batch: fn([batch.get(i, x) for i, x in enumerate(operands)]), batch)
-        return staged.run(dataclasses.replace(self, axes=tuple(self.axes[i] for i in batch), sums=()))
+        return staged.run(dataclasses.replace(self, axes=tuple(self.axes[i] for i in batch), sums=None))
 
 
 class Staged(NamedTuple):
@@ -94,8 +95,10 @@ class Staged(NamedTuple):
         opened = Program([*program.inputs, *closed_over], program.eqns, program.outputs, known)
         operands = [*self.batch, *closed_over.values()]
         jaxpr = jax.make_jaxpr(lambda *args: run(opened, args))(*operands) if closed_over else self.jaxpr
-        parts = [x for total, factor, seed in sums.values() for x in (total, 1.0 if factor is None else factor, seed)]
-        split = dataclasses.replace(split, axes=(*split.axes, *[None] * len(closed_over)), sums=tuple(sums))
+        parts, structure = jax.tree.flatten(dict(sums))
+        split = dataclasses.replace(
+            split, axes=(*split.axes, *[None] * len(closed_over)), sums=structure if sums else None
+        )
         return self.as_results(split_p.bind(*map(jnp.asarray, (*operands, *parts)), jaxpr=jaxpr, split=split))
 
 
@@ -157,7 +160,7 @@ def _without_effects(program: Program, args: Sequence[PyTree]) -> list[PyTree]:
 def _apart(operands: Sequence[PyTree], split: Split) -> tuple[Sequence[PyTree], dict[int, Sum]]:
     """Return the arguments of the program, and the sums."""
     count = len(split.axes)
-    return operands[:count], {i: Sum(*operands[count + 3 * n :][:3]) for n, i in enumerate(split.sums)}
+    return operands[:count], {} if split.sums is None else split.sums.unflatten(operands[count:])
 
 
 def _expanded(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
@@ -198,7 +201,8 @@ def _jvp(
 
 
 def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
-    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    types = [*jaxpr.in_avals, *(getattr(x, "aval", None) for x in operands[len(split.axes) :])]
+    linear = {i: as_shape(types[i]) for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     given = _nonzero(cotangents)
 
     def pullback(known: Sequence[PyTree]) -> dict[int, Array]:
@@ -206,9 +210,7 @@ def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, jaxpr: ClosedJax
             outputs = _unsplit([changed.get(i, x) for i, x in enumerate(known)], jaxpr, split)
             return {i: outputs[i] for i in given}
 
-        return jax.linear_transpose(of_linear, {i: shape_of(x) for i, x in enumerate(operands) if i in linear})(given)[
-            0
-        ]
+        return jax.linear_transpose(of_linear, linear)(given)[0]
 
     found = split(pullback, operands)
     return [found.get(i) for i in range(len(operands))]

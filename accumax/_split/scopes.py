@@ -32,7 +32,7 @@ class Crossing(NamedTuple):
 
     entering: Sequence[int | Value]
     leaving: Sequence[int | Value]
-    index: Array | None  # Of a `cond`.
+    branch: Array | None  # Of a `cond`.
 
 
 def run_scope(
@@ -87,7 +87,7 @@ def _cond(scope: Scope, crossing: Crossing, body: Body, entered: Sequence[PyTree
     if platforms := scope.eqn.params.get("branches_platforms"):
         named = {name: fn for names, fn in zip(platforms, branches, strict=True) for name in names or ["default"]}
         return lax.platform_dependent(**named)
-    return lax.switch(crossing.index, branches)
+    return lax.switch(crossing.branch, branches)
 
 
 def _shard_map(scope: Scope, crossing: Crossing, body: Body, entered: Sequence[PyTree]) -> list[PyTree]:

@@ -249,7 +249,7 @@ def _as_program(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequenc
             variables |= {x: Var(x.type) for x in node.results}
             source = node.origin.source_info.replace(name_stack=node.name_stack)
             invars, outvars = ([variables[x] for x in side] for side in (node.operands, node.results))
-            eqns.append(node.eqn.replace(invars=invars, outvars=outvars, source_info=source))
+            eqns.append(node.eqn.replace(invars=[*invars], outvars=outvars, source_info=source))
     return Program([variables[x] for x in inputs], eqns, [variables[x] for x in outputs], constants)
 
 

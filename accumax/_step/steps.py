@@ -1,5 +1,6 @@
 """`apply_gradients` and `make_step`: gradient, window and optimizer joined into one step."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -162,6 +163,9 @@ class Update(NamedTuple):
 
     def extras(self, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None) -> Extras:
         offered = {"weight": info.weight, "value": info.loss, "flush": self.flush}
+        if states_that(self.state, lambda x: x.weighs_calls):
+            # A loss that is not 0 where nothing was counted has a gradient, which a window drops. It must say so.
+            offered["value"] = jnp.where((info.weight == 0) & (info.loss != 0), jnp.nan, info.loss)
         offered |= _metrics(self.state, info, aux_reduction)
         return Extras(offered | self.extra, set(offered) - set(self.extra))
 
@@ -177,6 +181,7 @@ def take_step(
     """
     window = update.tx.update if type(update.tx.update) is Accumulation else None
     _check_weights_are_read(call, update)
+    call = dataclasses.replace(call, in_a_window=bool(_windows(update.tx, update.state)))
     if (
         window
         and (dtype := call.options.accumulator_dtype) is not None
@@ -194,7 +199,7 @@ def take_step(
 
     grads, info = gradient(call, destination)
     grads, model = operands(grads, info) if operands else (grads, call.model)
-    extras = update.extras(info, call.options.aux_reduction)
+    extras = update.extras(info, None if call.options.exact else call.options.aux_reduction)
     if not (window and isinstance(destination, WindowSum)):
         return *apply_to_model(update.tx, grads, update.state, model, extras), info
 
@@ -228,10 +233,14 @@ def _metrics(
     return {"metrics": {name: x for name, (_, x) in found.items() if name in kept}} if kept else {}
 
 
+def _windows(tx: optax.GradientTransformation, state: optax.OptState) -> list[PyTree]:
+    """Return the states of the windows that may be longer than one call."""
+    is_single = isinstance(tx.update, Accumulation) and fixed_length(tx.update.every_k) == 1
+    return [] if is_single else states_that(state, lambda x: x.is_window)
+
+
 def _refuse_unweighted_windows(tx: optax.GradientTransformation, state: optax.OptState, why: str) -> None:
-    if isinstance(tx.update, Accumulation) and fixed_length(tx.update.every_k) == 1:
-        return
-    if not all(traits_of(x).weighs_calls for x in states_that(state, lambda x: x.is_window)):
+    if not all(traits_of(x).weighs_calls for x in _windows(tx, state)):
         raise ValueError(
             f"MultiSteps weighs all the calls of a window alike, but {why}, so it would take a mean of means. Use "
             "accumax.accumulate; accumax.convert_state carries a checkpoint over."
@@ -239,9 +248,9 @@ def _refuse_unweighted_windows(tx: optax.GradientTransformation, state: optax.Op
 
 
 def _check_weights_are_read(call: GradCall, update: Update) -> None:
-    if callable(call.options.mean_over) or call.weights is not None:
-        _refuse_unweighted_windows(update.tx, update.state, "weights= or a mean_over that counts says that they differ")
+    if callable(call.options.mean_over) or call.weights is not None or call.options.select:
+        why = "weights=, select= or a mean_over that counts says that they may differ"
+        _refuse_unweighted_windows(update.tx, update.state, why)
     elif len(sizes := update.sizes | {call.size}) > 1:
         _refuse_unweighted_windows(update.tx, update.state, f"this step has had batches of {sorted(sizes)} examples")
-    if not call.is_ragged:
-        update.sizes.add(call.size)
+    update.sizes.add(call.size)

@@ -18,13 +18,14 @@ from accumax._grad.examples import Examples, spread_weights
 from accumax._grad.grad_fn import GradientFunction, gradient
 from accumax._grad.info import GradFn, GradInfo
 from accumax._grad.loss import Inputs, Loss
-from accumax._grad.ragged import as_one_example
 from accumax._jaxpr.interpreter import trace
 from accumax._mining.selectors import Selection
 from accumax._sparse.row_sparse import RowSparse, is_sparse
+from accumax._split.microbatches import Microbatch
 from accumax._tools.tolerances import Roundings
 from accumax._util.averages import average, weighted
 from accumax._util.dtypes import is_inexact, widen
+from accumax._util.leading_axis import leading_size
 from accumax._util.mesh_axes import Axes, device_count
 from accumax._util.sharding import trainable
 from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
@@ -35,7 +36,8 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
 
     The batch runs once as `grad_fn` is configured, through the backward pass that `make_step` uses. If it is no larger
     than `microbatch_size`, it is cut in two. It then runs through plain `jax.grad` of the loss: in one call, with
-    `chunked` as a plain call too, and with weights and the selection only as masks on the losses.
+    `chunked` as a plain call too. Leave dropout on, except beside `exact=False` or `axis_name`, where each call of the
+    loss has masks of its own.
 
     Each parameter is compared by itself, since Adam rescales each. It may differ by 1e-4 of its norm, by a few
     roundings of the narrowest dtype that its own cotangent passes through, or, where terms cancel, by the rounding of
@@ -47,14 +49,14 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
         params: The parameters, or the module. They do not change.
         batch: A batch that is small enough to differentiate whole. Give its examples unequal padding.
         *args: Further arguments for `grad_fn`.
-        **grad_fn_keywords: Keywords for `grad_fn`. Turn dropout off: a microbatch has masks of its own.
+        **grad_fn_keywords: Keywords for `grad_fn`.
 
     Raises:
         ValueError: With the parameter that differs most, the size of the difference, and its likely causes.
 
     Examples:
         >>> check_exact(accumax.batch_grad(lambda w, x: w * x, microbatch_size=2), 1.0, jnp.arange(4.0))
-        >>> coupled = accumax.batch_grad(lambda w, x: w * x * x.sum(), microbatch_size=2)
+        >>> coupled = accumax.batch_grad(lambda w, x: w * x * x.sum(), microbatch_size=2, exact=False)
         >>> check_exact(coupled, 1.0, jnp.arange(4.0))  # doctest: +ELLIPSIS
         Traceback (most recent call last):
         ValueError: grad_fn differs from the whole batch: the gradient by 27.8% of its norm, ...
@@ -68,7 +70,7 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
 
 
 def _check(call: GradCall) -> None:
-    call = as_one_example(call) if call.is_ragged else _with_several_microbatches(call)
+    call = call if leading_size(call.batch) is None else _with_several_microbatches(call)
     grads, info = _as_configured(call)
     whole = WholeBatch(call, info.selection)
     if not all(np.isfinite(x).all() for x in (*whole.results.grads, whole.results.loss)):
@@ -126,18 +128,19 @@ class Compared(NamedTuple):
 
 
 class WholeBatch:
-    """The results of a call, with its weights and its selection only as masks on the losses."""
+    """The results of a call, with its weights only as masks on the losses."""
 
     def __init__(self, call: GradCall, selection: Selection | None) -> None:
         loss = Loss(call, *flatten_named(jax.tree.map(jnp.asarray, trainable(call.model))), tables={})
-        examples = Examples.of(call.batch, call.weights, coupled=True)
+        examples = Examples.of(call.batch, call.weights)
         if selection is not None:  # It is not made anew, since rounding might change it between two close losses.
-            examples = examples.choose(selection.indices, selection.valid)
+            is_masked = call.options.coupled or not call.options.exact
+            examples = (examples.masked if is_masked else examples.chosen)(selection.indices, selection.valid)
         self.paths: list[Path] = list(loss.trained)
 
         def mean_loss(trained: list[Array]) -> tuple[Array, PyTree]:
-            # A batch that is not cut gets this key too, so that its dropout is no difference.
-            key = examples.microbatches(None).first.own(pass_keys(call.key, ())[1])
+            key = pass_keys(call.key, dataclasses.replace(call.options, axes=()))[1]
+            key = key if call.options.exact else Microbatch(0, 0, examples.size, 1).own(key)
             losses, aux, _ = loss(dict(zip(self.paths, trained, strict=True)), Inputs(examples.batch, key, call.state))
             weights = spread_weights(examples.weights, losses)
             return average(weighted(losses, weights).sum(), weights.sum()), aux
@@ -203,39 +206,16 @@ def _percent(share: float) -> str:
 
 
 def _causes(call: GradCall) -> Iterator[str]:
-    if call.options.mean_over is not None:
+    options = call.options
+    if not options.exact:
         yield (
-            "The loss is a mean over tokens, and mean_over counts something else, which makes a mean of means. Count "
-            'what the loss divides by, as in mean_over=lambda batch: batch["mask"].sum().'
+            "With exact=False each microbatch is a batch of its own. That differs where the examples meet, as in "
+            "BatchNorm, where mean_over does not count what the loss divides by, and in the masks of dropout."
         )
-        yield (
-            "The loss has several terms that divide by different counts, so that no one mean_over is right. See the "
-            'recipe "Terms with different denominators".'
-        )
-    if call.options.coupled:
-        yield (
-            "A function inside chunked takes statistics of its examples, as BatchNorm does, and sees only a chunk of "
-            "them. Use running averages or another normalisation, or take the statistics outside chunked."
-        )
-    else:
-        yield (
-            "The examples are coupled: they see each other, through in-batch negatives or a balance term, and a "
-            "microbatch, a selection or weights= changes what they see. Pass coupled=True, and put accumax.chunked "
-            "around the encoder."
-        )
-        yield (
-            "The loss normalises something over the batch, such as advantages. See the recipe "
-            '"A normalisation over the batch", or for the model\'s own statistics "BatchNorm and dropout in Linen".'
-        )
-        yield (
-            "The leading axis of the batch is not its examples, or the loss reads data that it was not given. See the "
-            'recipes "Time-major data", "Graphs and other ragged batches" and "A loss that closes over its batch".'
-        )
-    yield (
-        f"Dropout{' (key= was given)' if call.key is not None else ''} draws other masks for a microbatch. That does "
-        "no harm, but hides other causes: turn it off for this check. For noise that cannot be turned off, see the "
-        'recipe "Noise that is part of the loss".'
-    )
+    if options.axes:
+        yield "With axis_name each device has its own batch statistics and dropout masks. Turn those off here."
+    yield "A function inside chunked(exact=False) sees only a chunk of the examples, and draws masks of its own."
+    yield "A generator such as rbg gives each microbatch other random numbers. Use the default one here."
 
 
 def on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:

@@ -92,7 +92,7 @@ def optional_count(name: str, value: ArrayLike | None) -> int | None:
     return None if value is None else static_count(name, value)
 
 
-def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
 

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from accumax._util.dtypes import Shaped
 from accumax._util.mesh_axes import as_axes, device_count
 from accumax._util.sharding import explicit_sharding, mesh_of, typed_spec, with_spec
 from accumax._util.trees import PyTree
@@ -28,7 +29,7 @@ def batch_size(batch: PyTree, name: str = "batch", advice: str = "") -> int:
     return size
 
 
-def explicit_row_devices(x: Array) -> int:
+def explicit_row_devices(x: Shaped) -> int:
     return device_count(mesh_of(x), as_axes(typed_spec(x)[0]))
 
 

@@ -1,5 +1,6 @@
 """Where an array lives on a mesh, and putting new arrays there."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
@@ -77,6 +78,11 @@ def on_current_mesh(x: Array) -> Array:
     if own.empty or current.empty or own.explicit_axes == current.explicit_axes:
         return x
     return jax.reshard(x, NamedSharding(current, P()))
+
+
+def on_own_mesh(x: Shaped) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which to work on `x`, which may come from such a region or be wanted inside one."""
+    return contextlib.nullcontext() if (mesh := mesh_of(x)).empty else jax.sharding.use_abstract_mesh(mesh)
 
 
 def explicit_sharding(x: Shaped, spec: Spec) -> NamedSharding | None:

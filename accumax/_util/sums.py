@@ -14,6 +14,7 @@ from accumax._util.leading_axis import put_rows, take_rows
 from accumax._util.rounding import add_stochastically, noise_for
 from accumax._util.sharding import match_type, typed_spec, with_spec, zeros_of
 from accumax._util.trees import Path
+from accumax._util.xla import zero_if
 
 
 class Rows(NamedTuple):
@@ -32,6 +33,7 @@ class Sum(NamedTuple):
     total: Array
     factor: ArrayLike | None = None  # Multiplies each term. Where it is 0, even NaN adds nothing.
     seed: ArrayLike = 0  # For rounding a total of half precision. It must differ from term to term.
+    drops_nan: ArrayLike | None = None  # Where it is true, an element that is not finite adds nothing.
 
     def plus(self, term: Term, path: Path = ()) -> Array:
         """Return the total with one more term, in the type that it had.
@@ -43,13 +45,13 @@ class Sum(NamedTuple):
         total = self.total
         if isinstance(term, Rows):
             if not is_narrow(total):
-                return put_rows(total, term.ids, self._scaled(term.values), add=True)
+                return put_rows(total, term.ids, self.scaled(term.values), add=True)
             # Each row must be rounded once, so the values of equal ids are added up first.
             ids, places = group_by_sorting(jnp.clip(term.ids, -1, len(total)), len(total))
             values = put_rows(jnp.zeros_like(widen(term.values)), places, term.values, add=True)
             return put_rows(total, ids, self._replace(total=take_rows(total, ids)).plus(values, path))
         # The sum may be sharded more finely than its terms, as in ZeRO-1.
-        term = self._scaled(with_spec(jnp.asarray(term), typed_spec(total), total))
+        term = self.scaled(with_spec(jnp.asarray(term), typed_spec(total), total))
         if not is_narrow(total):
             return match_type(total.astype(term.dtype) + term, total)
         with jax.named_scope("accumax.narrow_sum"):
@@ -57,8 +59,9 @@ class Sum(NamedTuple):
             noise = noise_for(old + term, self.seed, path, of_value=True)
             return match_type(add_stochastically(old, term, total.dtype, noise), total)
 
-    def _scaled(self, x: Array) -> Array:
+    def scaled(self, x: Array) -> Array:
         x = x.astype(wide(self.total.dtype, x.dtype)) if is_inexact(self.total) else x
+        x = x if self.drops_nan is None else zero_if(self.drops_nan & ~jnp.isfinite(x), x)
         return x if self.factor is None else weighted(x, self.factor)
 
 

@@ -80,7 +80,7 @@ def read_before_written(ids: Array, found: Array) -> tuple[Array, Array]:
         found = behind_barrier(found)
         # The test is a quotient because that back end stores one. It would repeat anything cheaper in every kernel that
         # reads the ids, and keep all the rows in memory for that.
-        never = 1 / (1 + jnp.abs(widen(found.ravel()[0]))) > 1
+        never = 1 / (1 + jnp.abs(widen(found[(..., *[0] * (found.ndim - ids.ndim))]))) > 1
         return jnp.where(never, jnp.zeros_like(ids), ids), found
 
     return lax.platform_dependent(ids, found, cpu=on_a_cpu, default=lambda *same: same)

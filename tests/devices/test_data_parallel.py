@@ -48,7 +48,9 @@ def test_batch_grad_equals_one_device_with_one_all_reduce(options, inside, kind)
     def run(axis_name, params, batch, weights):
         with_aux = lambda params, batch, power: (loss_fn(params, batch) ** power, 1.0 * batch["ids"])
         grad_fn = batch_grad(with_aux, microbatch_size=3, has_aux=True, axis_name=axis_name, **options)
-        grads, info = grad_fn(params, batch, 2, weights=weights, select_key=jax.random.key(1))
+        grads, info = grad_fn(
+            params, batch, 2, weights=weights, select_key=jax.random.key(1) if "select" in options else None
+        )
         return (grads, info.loss, info.weight, info.selection), (info.losses, info.aux)
 
     expected = jax.device_get(dense(jax.jit(run, static_argnums=0)(None, model(), data(0), WEIGHTS)))
@@ -68,7 +70,7 @@ def test_devices_get_keys_of_their_own_and_share_their_state(mesh):
         return w * jax.random.uniform(key, x.shape), {"mean": x.mean(), "calls": state["calls"] + 1}
 
     with jax.set_mesh(mesh):
-        grad_fn = batch_grad(noisy, has_state=True, microbatch_size=1, axis_name="data")
+        grad_fn = batch_grad(noisy, has_state=True, microbatch_size=1, axis_name="data", exact=False)
         x, weights = jnp.repeat(jnp.array([1.0, 2.0, jnp.nan, 6.0]), 2), jnp.repeat(jnp.array([1, 1, 0, 2]), 2)
         _, info = grad_fn(1.0, x, weights=weights, key=jax.random.key(0), state={"mean": 9.0, "calls": 0})
     assert len(set(info.losses.tolist()) - {0}) == 6
@@ -93,12 +95,12 @@ def window_step(tx, sparse=None, axes=()):
     return step
 
 
-@pytest.mark.parametrize("options", [{"gate": "select"}, {"sparse": "table", "max_rows": 48}], ids=["select", "rows"])
+@pytest.mark.parametrize("options", [{"gate": "select"}, {"max_rows": {"table": 48}}], ids=["select", "rows"])
 def test_accumulate_equals_one_device_with_one_all_reduce_a_window(mesh, options):
     inner = accumax.sparse_rows(optax.chain(optax.clip_by_global_norm(0.1), accumax.adamw(0.1)))
     calls = [(data(i), WEIGHTS * [1, 3, 2, 1, 7, 0, 0, 0][i], i == 4) for i in range(8)]
     tx = accumulate(inner, 3, **options)
-    step, expected = jax.jit(window_step(tx, options.get("sparse"))), [(model(), tx.init(model()))]
+    step, expected = jax.jit(window_step(tx, "table" if "max_rows" in options else None)), [(model(), tx.init(model()))]
     for call in calls:
         expected.append(step(*expected[-1], *call))
 
@@ -109,7 +111,11 @@ def test_accumulate_equals_one_device_with_one_all_reduce_a_window(mesh, options
         carry = params, tx.init(params)
         assert carry[1].grad_sum["w"].shape == (4, 3, 80)
         in_specs = *specs(carry), P("data"), P("data"), P()
-        step = jax.shard_map(window_step(tx, options.get("sparse"), "data"), in_specs=in_specs, out_specs=specs(carry))
+        step = jax.shard_map(
+            window_step(tx, "table" if "max_rows" in options else None, "data"),
+            in_specs=in_specs,
+            out_specs=specs(carry),
+        )
         calls = [(*jax.device_put(call[:2], P("data")), call[2]) for call in calls]
         step = compiled(step, *carry, *calls[0])
         for call, reference in zip(calls, expected, strict=True):

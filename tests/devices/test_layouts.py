@@ -169,7 +169,7 @@ def test_sizes_that_do_not_divide(examples, size, sizes, kind):
     expected = jax.grad(lambda w: jnp.average(plain(w, x), weights=weights))(W), plain(W, x) * weights
     with jax.set_mesh(mesh := data_mesh(kind)):
         x, sharded_weights = shard((np.where(weights[:, None], x, np.nan), weights), mesh, "data")
-        grads, info = jax.jit(batch_grad(loss, has_aux=True, microbatch_size=size))(
+        grads, info = jax.jit(batch_grad(loss, has_aux=True, microbatch_size=size, exact=False))(
             shard(W, mesh), x, weights=sharded_weights
         )
     assert_close((grads, info.losses), expected, atol=1e-5)

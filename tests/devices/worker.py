@@ -41,7 +41,10 @@ def train_on_parts():
     )
     options = {"mean_over": lambda batch: batch["mask"].sum(), "axis_name": "data"}
     step = jax.jit(accumax.make_step(accumax.batch_grad(masked_loss, **options), tx))
-    carry, parts = (w := jnp.ones(()), tx.init(w)), accumax.split_by_length(RAGGED, RAGGED["mask"], 32, [2, 8], 4)
+    carry, parts = (
+        (w := jnp.ones(()), tx.init(w)),
+        accumax.split_by_length(RAGGED, RAGGED["mask"], 32, [2, 8], 4, cut="x|mask"),
+    )
     for part in parts:
         own = jax.tree.map(lambda x: np.split(x, jax.process_count())[jax.process_index()], part)
         carry = step(*carry, jax.make_array_from_process_local_data(sharding, own), flush=part is parts[-1])[:2]

@@ -58,8 +58,9 @@ def test_module_grad_differentiates_what_wrt_names():
 @needs_nnx
 def test_check_exact_leaves_a_module_as_it_was():
     model = nnx_model()
-    with pytest.raises(ValueError, match="Dropout"):
-        accumax.check_exact(module_grad(masks, has_aux=True, microbatch_size=2), model, X)
+    accumax.check_exact(module_grad(masks, has_aux=True, microbatch_size=2), model, X)
+    with pytest.raises(ValueError, match="dropout"):
+        accumax.check_exact(module_grad(masks, has_aux=True, microbatch_size=2, exact=False), model, X)
     assert model.layers[1].rngs.count[...] == 0
 
 
@@ -127,7 +128,11 @@ def test_equinox_batch_statistics_move_from_microbatch_to_microbatch():
         outputs, state = jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
         return jnp.sin(outputs).sum(axis=1), state
 
-    info = eqx.filter_jit(batch_grad(loss, has_state=True, microbatch_size=4))(model, X, state=state)[1]
+    run = lambda exact: eqx.filter_jit(batch_grad(loss, has_state=True, microbatch_size=4, exact=exact))(
+        model, X, state=state
+    )[1]
+    assert_close(jax.tree.leaves(run(True).state), jax.tree.leaves(loss(model, X, jax.tree.map(lambda x: x, state))[1]))
+    info = run(False)
     assert_close(jax.tree.leaves(info.state), jax.tree.leaves(loss(model, X[4:], loss(model, X[:4], state)[1])[1]))
 
 
@@ -142,7 +147,7 @@ def test_rngs_and_other_modules_among_the_arguments_are_state():
         nnx.Rngs(1),
         nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(2)),
     )
-    grad_fn = nnx.jit(module_grad(loss, has_aux=True, microbatch_size=4))
+    grad_fn = nnx.jit(module_grad(loss, has_aux=True, microbatch_size=4, exact=False))
     (grads, first), (_, second) = (grad_fn(model, X, rngs, {"norm": norm, "gain": 2.0}) for _ in range(2))
     assert len(np.unique(np.concatenate([first.aux, second.aux]), axis=0)) == 16
     assert (rngs.default.count[...], set(grads)) == (4, {"kernel", "bias"})
@@ -165,24 +170,20 @@ def writer(sows=False):
 
 
 @needs_nnx
-@pytest.mark.parametrize("size", [None, 2])
-def test_writes_to_parameters_are_kept(size):
-    ours, theirs, wrt, loss = (
-        writer(size is None),
-        writer(size is None),
-        nnx.PathContains("w"),
-        lambda model, x: model(x),
-    )
-    grads, _ = nnx.jit(module_grad(loss, wrt=wrt, mean_over="examples", microbatch_size=size))(ours, X)
+@pytest.mark.parametrize("exact", [True, False])
+def test_writes_to_parameters_are_kept(exact):
+    ours, theirs, wrt, loss = writer(exact), writer(exact), nnx.PathContains("w"), lambda model, x: model(x)
+    grads, _ = nnx.jit(module_grad(loss, wrt=wrt, mean_over="examples", microbatch_size=2, exact=exact))(ours, X)
     assert_close(grads, nnx.grad(loss, argnums=nnx.DiffState(0, wrt))(theirs, X))
-    theirs.calls[...] *= 8 // (size or 8)
+    theirs.calls[...] *= 1 if exact else 4
     assert_close(nnx.state(ours), nnx.state(theirs))
 
 
 @needs_nnx
-def test_a_variable_that_microbatches_create_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"makes or reshapes module\['seen'\].*Return it in the aux"):
-        module_grad(lambda model, x: model(x), mean_over="examples", microbatch_size=2)(writer(sows=True), X)
+def test_a_variable_that_separate_calls_create_is_refused():
+    grad_fn = module_grad(lambda model, x: model(x), mean_over="examples", microbatch_size=2, exact=False)
+    with pytest.raises(ValueError, match=r"makes or reshapes module\['seen'\].*Return it in the aux"):
+        grad_fn(writer(sows=True), X)
 
 
 def stacked(layers, width):
@@ -227,7 +228,7 @@ def test_module_step_equals_the_gradient_and_then_the_stock_update():
 
     found = trained(nnx.jit(module_step(grad_fn), donate_argnums=(0, 1)))
     assert_close(found, trained(nnx.jit(by_two_calls)), rtol=1e-2, atol=1e-2)
-    assert found[2] == (4, 2, 8)
+    assert found[2] == (4, 2, 4)
 
 
 @needs_nnx

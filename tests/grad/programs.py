@@ -88,7 +88,7 @@ class Program:
 
     def __call__(self, params, batch):
         arrays = tuple(params[name] for name in SHAPES)
-        scope = Scope(arrays, params["table"], batch["ids"], jnp.minimum(batch["ids"][0], -101) // 200)
+        scope = Scope(arrays, params["table"], batch["ids"], (arrays[0].ravel()[0] > 99).astype(int) - 1)
         return jnp.sin(self.layers([self.seed], 3, scope, batch["x"])).sum(axis=1)
 
     def layers(self, seed, depth, scope, x):

@@ -119,7 +119,7 @@ def test_every_call_gets_a_key_of_its_own(make_key):
         jax.debug.callback(lambda x: seen.append(float(x)), jax.random.uniform(key))
         return w * x
 
-    batch_grad(loss_fn, select=hardest(5), microbatch_size=2)(1.0, jnp.ones(5), key=make_key(0))
+    batch_grad(loss_fn, select=hardest(5), microbatch_size=2, exact=False)(1.0, jnp.ones(5), key=make_key(0))
     jax.effects_barrier()
     assert len(seen) == len(set(seen)) == 6
 
@@ -135,7 +135,7 @@ def test_state_is_carried_through_the_pieces_and_scoring_leaves_no_trace():
         return w * x, x, {"digits": 10 * state["digits"] + x.mean(), "calls": state["calls"] + 1}
 
     state, x = {"digits": 0.0, "calls": 0}, jnp.array([1.0, 3.0, 4.0, 6.0, 7.0])
-    options = {"microbatch_size": 2, "has_aux": True, "has_state": True}
+    options = {"microbatch_size": 2, "has_aux": True, "has_state": True, "exact": False}
     assert batch_grad(loss_fn, **options)(1.0, x, state=state)[1].state == {"digits": 257, "calls": 3}
     assert batch_grad(loss_fn, select=hardest(3), **options)(1.0, x, state=state)[1].state == {"digits": 69, "calls": 2}
     padded = batch_grad(loss_fn, **options)(1.0, x, state=state, weights=jnp.array([1, 1, 0, 0, 1]))
@@ -189,13 +189,20 @@ def test_scratch_follows_the_pieces_not_the_batch(select):
 @pytest.mark.parametrize(
     ("loss_fn", "options", "call", "message"),
     [
-        (lambda w, x: (w * x).mean(), {}, {}, "per-example"),
+        (lambda w, x: (w * x).mean(), {"select": hardest(1)}, {}, "per-example"),
+        (linear, {}, {"select_key": jax.random.key(0)}, "select_key= does nothing"),
+        (linear, {"exact": "no"}, {}, "exact='no'"),
         (lambda w, x: (w * x, x), {}, {}, "has_aux=False"),
         (linear, {"has_aux": True}, {}, "must return losses, aux"),
-        (lambda w, x: (w * x, {"acc": jnp.ones(7)}), {"has_aux": True}, {}, r"aux\['acc'\].*per-example"),
+        (
+            lambda w, x: (w * x, {"acc": jnp.ones(7)}),
+            {"has_aux": True},
+            {"weights": jnp.ones(4)},
+            r"aux\['acc'\].*per-example",
+        ),
         (lambda w, x: (w * x).astype(int), {}, {}, "floating"),
-        (linear, {}, {"batch": {"x": jnp.ones(4), "y": jnp.ones(5)}}, r"\(4,\).*\(5,\)"),
-        (linear, {}, {"batch": {}}, "no leaves"),
+        (linear, {"microbatch_size": 2}, {"batch": {"x": jnp.ones(4), "y": jnp.ones(5)}}, r"\(4,\).*\(5,\)"),
+        (linear, {"microbatch_size": 2}, {"batch": {}}, "no leaves"),
         (linear, {}, {"weights": jnp.ones(3)}, r"weights has shape \(3,\)"),
         (linear, {}, {"weights": jnp.ones((4, 2))}, "leading axes"),
         (linear, {}, {"scores": jnp.ones(4)}, "select="),

@@ -1,6 +1,7 @@
 """Losses as people write them: scalars, metrics, examples that see each other, backward rules of their own."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +38,10 @@ BOTH_WAYS = pytest.mark.parametrize("way", [lambda fn: fn, through_a_step], ids=
 
 
 @BOTH_WAYS
-@pytest.mark.parametrize("size", [None, 1, 2, 3])
-def test_a_mean_over_tokens_and_its_metrics_are_those_of_the_whole_batch(size, way):
-    grad_fn = batch_grad(
-        token_mean, mean_over=real_tokens, has_aux=True, aux_reduction=REDUCTIONS, microbatch_size=size
-    )
+@pytest.mark.parametrize(("size", "exact"), [(None, True), (1, False), (2, False), (3, False), (3, True)])
+def test_a_mean_over_tokens_and_its_metrics_are_those_of_the_whole_batch(size, exact, way):
+    options = {"aux_reduction": None if exact else REDUCTIONS, "microbatch_size": size, "exact": exact}
+    grad_fn = batch_grad(token_mean, mean_over=real_tokens, has_aux=True, **options)
     grads, info = jax.jit(way(grad_fn))(0.5, TOKENS)
     assert_close(((info.loss, info.aux), grads), jax.value_and_grad(token_mean, has_aux=True)(0.5, TOKENS))
     assert (info.weight, info.losses) == (MASK.sum(), None)
@@ -66,7 +66,7 @@ def test_a_negative_weight_makes_a_step_nan_or_is_skipped_by_a_window():
 
 
 def test_a_count_that_does_not_add_up_is_refused():
-    grad_fn = batch_grad(lambda w, x: w * x.mean(), mean_over=lambda x: x.max(), microbatch_size=2)
+    grad_fn = batch_grad(lambda w, x: w * x.mean(), mean_over=lambda x: x.max(), microbatch_size=2, exact=False)
     assert jnp.isnan(jax.jit(grad_fn)(1.0, jnp.ones(4))[0])
     with pytest.raises(ValueError, match="so that the parts add up"):
         grad_fn(1.0, jnp.ones(4))
@@ -133,11 +133,11 @@ def test_gradients_that_are_new_values_are_kept_or_refused():
     model, x = linen.Dense(1, dot_general_cls=linen.Fp8DirectDotGeneralOp), jnp.array([[1.0], [8.0], [2.0], [4.0]])
     params, loss = model.init(jax.random.key(0), x), lambda params, x: model.apply(params, x)[:, 0]
     expected = jax.grad(lambda p: loss(p, x).mean())(params)
-    assert_close(batch_grad(loss)(params, x)[0], expected)
-    assert_close(jax.grad(lambda p: chunked(loss, 4)(p, x).mean())(params), expected)
+    assert_close(batch_grad(loss, microbatch_size=2)(params, x)[0], expected)
+    assert_close(jax.grad(lambda p: chunked(loss, 2)(p, x).mean())(params), expected)
     for call in (
-        lambda: batch_grad(loss, microbatch_size=2)(params, x),
-        lambda: chunked(loss, 2)(params, x),
+        lambda: batch_grad(loss, microbatch_size=2, exact=False)(params, x),
+        lambda: chunked(loss, 2, exact=False)(params, x),
         lambda: accumax.accumulate(SGD, 2).init(params),
         lambda: make_step(batch_grad(loss), SGD)(params, SGD.init(params), x),
     ):
@@ -171,20 +171,30 @@ def test_a_tree_of_keys_gives_each_microbatch_and_stream_its_own():
         return w * x, {name: jax.random.uniform(stream, x.shape) for name, stream in key.items()}
 
     keys = {"dropout": jax.random.key(0), "noise": jax.random.PRNGKey(1)}
-    draws = batch_grad(loss, has_aux=True, microbatch_size=1)(1.0, jnp.ones(3), key=keys)[1].aux
+    draws = batch_grad(loss, has_aux=True, microbatch_size=1, exact=False)(1.0, jnp.ones(3), key=keys)[1].aux
     assert len(np.unique(jax.tree.leaves(draws))) == 6
 
 
-@pytest.mark.parametrize("make", [lambda fn: batch_grad(fn, microbatch_size=1), lambda fn: chunked(fn, 1)])
+@pytest.mark.parametrize("make", [functools.partial(batch_grad, microbatch_size=1), functools.partial(chunked, size=1)])
 @pytest.mark.parametrize("key", [jax.random.key, jax.random.PRNGKey])
-def test_a_key_among_the_arguments_gets_a_warning(make, key):
-    with pytest.warns(UserWarning, match="Pass it as key="):
-        make(lambda w, x, key: w * x)(1.0, jnp.ones(2), key(0))
+def test_a_key_among_the_arguments_is_right_or_refused(make, key):
+    noisy, x = lambda w, x, key: w * jax.random.normal(key, x.shape), jnp.ones(4)
+    found = make(noisy)(1.0, x, key(0))
+    assert_close(found[1].losses if make.func is batch_grad else found, noisy(1.0, x, key(0)))
+    with pytest.raises(ValueError, match=r"test_losses.py:\d+ is the same for every microbatch.*Pass it as key="):
+        make(noisy, exact=False)(1.0, x, key(0))
+    with (
+        jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))),
+        pytest.raises(ValueError, match="every device"),
+    ):
+        make(noisy, axis_name="data")(1.0, jnp.ones(8), key(0))
 
 
 def test_microbatches_are_as_equal_as_they_can_be():
     loss = lambda w, x, state: (w * x, jnp.full(len(x), len(x)), state)
-    info = batch_grad(loss, has_aux=True, has_state=True, microbatch_size=4)(1.0, jnp.ones(9), state=0.0)[1]
+    info = batch_grad(loss, has_aux=True, has_state=True, microbatch_size=4, exact=False)(1.0, jnp.ones(9), state=0.0)[
+        1
+    ]
     assert info.aux.tolist() == [3] * 9
 
 
@@ -215,22 +225,28 @@ def test_chunked_carries_batch_statistics_once():
 
         return jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
 
-    assert_close(run(chunked(encode, 4, has_state=True)), run(by_hand), rtol=1e-4, atol=1e-4)
+    assert_close(run(chunked(encode, 4, has_state=True, exact=False)), run(by_hand), rtol=1e-4, atol=1e-4)
+    assert_close(run(chunked(encode, 4, has_state=True)), run(encode), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("loss_fn", "options", "keywords", "message"),
     [
-        (lambda w, x: (w * x).mean(), {}, {}, 'For a scalar, .*mean_over="examples"'),
-        (lambda w, x: (w * x).ravel(), {}, {}, r"reshape them to \(4, -1\); or .*mean_over"),
+        (lambda w, x: (w * x).mean(), {"exact": False}, {}, 'a scalar, .*mean_over="examples"'),
+        (lambda w, x: (w * x).ravel(), {}, {}, "losses of all tokens, return their mean"),
         (jnp.multiply, {"mean_over": "examples"}, {}, "leave mean_over out"),
         (jnp.multiply, {"mean_over": "tokens"}, {}, "mean_over='tokens' is unknown"),
         (jnp.multiply, {"mean_over": "examples", "select": hardest(1)}, {}, "select= needs a loss for each"),
-        (jnp.multiply, {"mean_over": "examples"}, {"weights": jnp.ones(4)}, "weights= needs a loss for each"),
-        (jnp.multiply, {"coupled": True, "microbatch_size": 2}, {}, "accumax.chunked"),
+        (lambda w, x: w * x.mean(), {}, {"weights": jnp.ones(4)}, "weights= needs a loss for each"),
+        (jnp.multiply, {"coupled": True, "microbatch_size": 2, "exact": False}, {}, "Leave exact=False out"),
         (jnp.multiply, {"aux_reduction": "sum"}, {}, "has_aux=True"),
         (lambda w, x: (w * x, {"a": 1.0}), {"has_aux": True, "aux_reduction": {"b": "sum"}}, {}, "matches nothing"),
-        (lambda w, x: (w * x, x), {"has_aux": True, "aux_reduction": "sum"}, {}, "which is per-example"),
+        (
+            lambda w, x: (w * x, x),
+            {"has_aux": True, "aux_reduction": "sum"},
+            {"weights": jnp.ones(4)},
+            "which is per-example",
+        ),
         (jnp.multiply, {}, {"train": True}, r"functools\.partial\(loss_fn, train="),
     ],
 )
@@ -240,24 +256,20 @@ def test_an_error_names_the_option_that_would_help(loss_fn, options, keywords, m
 
 
 @pytest.mark.parametrize("size", [8, 4])
-def test_batch_statistics_in_the_aux_are_refused_whatever_their_size(size):
+def test_batch_statistics_in_the_aux_of_separate_calls_are_refused_whatever_their_size(size):
     model, x = linen.BatchNorm(use_running_average=False), normal(0, 16, 4)
     variables = model.init(jax.random.key(0), x)
     apply = lambda params, x: model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
     with pytest.raises(ValueError, match=r"aux\['batch_stats'\].*has_state=True"):
-        batch_grad(apply, has_aux=True, microbatch_size=size)(variables["params"], x)
+        batch_grad(apply, has_aux=True, microbatch_size=size, exact=False)(variables["params"], x)
     with pytest.raises(ValueError, match="per-example"):
-        chunked(apply, size)(variables["params"], x)
+        chunked(apply, size, exact=False)(variables["params"], x)
 
 
 def test_a_loss_that_takes_only_one_size_keeps_its_per_example_aux():
     loss = lambda w, x: (w * x, x.reshape(2, 1))
-    assert batch_grad(loss, has_aux=True, microbatch_size=2)(1.0, jnp.arange(4.0))[1].aux.ravel().tolist() == [
-        0,
-        1,
-        2,
-        3,
-    ]
+    info = batch_grad(loss, has_aux=True, microbatch_size=2, exact=False)(1.0, jnp.arange(4.0))[1]
+    assert info.aux.ravel().tolist() == [0, 1, 2, 3]
 
 
 def test_logits_in_the_aux_get_a_warning():
@@ -278,7 +290,7 @@ def test_a_metric_that_the_loss_has_summed_over_devices_counts_once():
 
     grad_fn = batch_grad(loss, has_aux=True, aux_reduction="sum", axis_name="data", microbatch_size=4)
     found = jax.pmap(lambda x: grad_fn(1.0, x)[1].aux, "data", devices=jax.devices("cpu")[:2])(np.ones((2, 8)))
-    assert {name: x[0] for name, x in found.items()} == {"pooled": 16, "own": 16, "rows": 16, "share": 2}
+    assert {name: x[0] for name, x in found.items()} == {"pooled": 16, "own": 16, "rows": 16, "share": 1}
 
 
 @BOTH_WAYS
@@ -291,5 +303,5 @@ def test_a_ragged_batch_that_is_not_cut(way):
     grads, info = jax.jit(way(grad_fn := batch_grad(loss, has_aux=True, mean_over=count)))(0.5, graph)
     assert_close((info.weight, (grads, info.aux)), (2, jax.grad(loss, has_aux=True)(0.5, graph)))
     accumax.check_exact(grad_fn, 0.5, graph)
-    with pytest.raises(ValueError, match="Graphs and other ragged batches"):
+    with pytest.raises(ValueError, match="such as a graph"):
         batch_grad(loss, has_aux=True, mean_over=count, microbatch_size=1)(0.5, graph)

@@ -24,6 +24,7 @@ def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed, monkeypatch):
     params, batch = program.params(), program.batch(8)
     weights = pick(rng, [None, np.float32([1, 3, 0, 0, 0, 0, 0.5, 0]), np.float32([2, 1, 1, 0, 5, 1, 1, 3])])
     options = {"microbatch_size": pick(rng, [2, 4, 4, None]), "sparse": pick(rng, [None, None, "table"])}
+    options["exact"] = seed % 4 > 0
     grad_fn = accumax.batch_grad(program, remat=rng.random() < 0.4, **options)
 
     def by_a_window(params, batch):

@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tests.helpers import normal
-
 KEY = jax.random.key(0)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
 def integers(seed, high, *shape):

@@ -32,8 +32,7 @@ def splash(q, k, v):
 
 
 def mha(q, k, v):
-    from jax.experimental.pallas.ops.gpu import attention
-
+    attention = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention")  # The newest jax has dropped it.
     return attention.mha(q, k, v, None, causal=True, interpret=True)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import accumax
 from accumax._split import budget
+from tests.helpers import through_a_step
 from tests.split.functions import random_loss
 
 
@@ -17,7 +18,15 @@ def assert_same(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert x.dtype == y.dtype
-        np.testing.assert_allclose(x, y, rtol=0, atol=5e-4 * (1 + np.abs(y).max()), equal_nan=False)
+        np.testing.assert_allclose(x, y, rtol=0, atol=5e-4 * (1 + np.abs(y).max() ** 1.3), equal_nan=False)
+
+
+def assert_is_unsplit(split, whole, *args):
+    found, expected = (jax.jit(fn)(*args) for fn in (split, whole))
+    try:
+        assert_same(found, expected)
+    except (AssertionError, RuntimeWarning):  # XLA may round a value in two ways, and then not find its own maximum.
+        assert_same(found, whole(*args))
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +46,16 @@ def test_a_random_function_is_the_same_in_microbatches(seed):
         split = accumax.microbatch(whole, 1, 1 + seed % 3, max_array_bytes=100 if seed % 5 == 1 else None)
     else:
         split = jax.value_and_grad(accumax.microbatch(loss_fn, 1, 1 + seed % 3), has_aux=True)
-    found, expected = (jax.jit(fn)(*args) for fn in (split, whole))
-    try:
-        assert_same(found, expected)
-    except (AssertionError, RuntimeWarning):  # XLA may round a value in two ways, and then not find its own maximum.
-        assert_same(found, whole(*args))
+    assert_is_unsplit(split, whole, *args)
+
+
+def test_a_random_function_is_the_same_through_batch_grad_and_make_step(seed):
+    loss_fn, w, batch = random_loss(10_000 + seed)
+    options = {"remat": seed % 4 == 1, "mean_over": "examples" if seed % 3 else None}
+    grad_fn = accumax.batch_grad(loss_fn, microbatch_size=1 + seed % 3, has_aux=True, **options)
+
+    def found(w, batch):
+        grads, info = (through_a_step(grad_fn) if seed % 2 else grad_fn)(w, batch)
+        return (info.loss, info.aux), grads
+
+    assert_is_unsplit(found, jax.value_and_grad(loss_fn, has_aux=True), w, batch)

@@ -10,7 +10,7 @@ from jax.experimental import pallas
 from jax.sharding import AxisType
 
 from accumax import batch_grad, check_exact, chunked, hardest
-from accumax._grad import backward
+from accumax._util.sums import Sum
 from tests.grad.test_losses import PAIRS, REDUCTIONS, TOKENS, in_batch_softmax, real_tokens, token_mean
 from tests.helpers import normal
 
@@ -46,30 +46,33 @@ UNEVEN = jax.tree.map(lambda x: x[jnp.array([0, 6, 1, 5])], TOKENS)
 
 
 @pytest.mark.parametrize(
-    ("grad_fn", "batch", "keywords", "cause"),
+    ("loss_fn", "options", "batch", "keywords", "cause"),
     [
-        (batch_grad(scalar, mean_over="examples", microbatch_size=2), UNEVEN, {}, "mean of means"),
-        (batch_grad(scalar, mean_over="examples", microbatch_size=64), UNEVEN, {}, "Terms with different denominators"),
-        (batch_grad(in_batch_softmax, microbatch_size=4), PAIRS | {"real": jnp.ones(16, bool)}, {}, "coupled=True"),
-        (batch_grad(in_batch_softmax, select=hardest(3)), PAIRS | {"real": jnp.ones(16, bool)}, {}, "coupled=True"),
-        (batch_grad(in_batch_softmax), PAIRS, {"weights": PAIRS["real"]}, "coupled=True"),
+        (scalar, {"mean_over": "examples", "microbatch_size": 2}, UNEVEN, {}, "mean_over does not count"),
+        (scalar, {"mean_over": "examples", "microbatch_size": 64}, UNEVEN, {}, "mean_over does not count"),
+        (in_batch_softmax, {"microbatch_size": 4}, PAIRS | {"real": jnp.ones(16, bool)}, {}, "examples meet"),
+        (in_batch_softmax, {"select": hardest(3)}, PAIRS | {"real": jnp.ones(16, bool)}, {}, "examples meet"),
+        (in_batch_softmax, {}, PAIRS, {"weights": PAIRS["real"]}, "examples meet"),
         (
-            batch_grad(
-                token_mean, mean_over=real_tokens, has_aux=True, aux_reduction={"counts": "sum"}, microbatch_size=2
-            ),
+            token_mean,
+            {"mean_over": real_tokens, "has_aux": True, "aux_reduction": {"counts": "sum"}, "microbatch_size": 2},
             UNEVEN,
             {},
             "For a count",
         ),
         (
-            batch_grad(lambda w, x, key: w * jax.random.uniform(key, x.shape), microbatch_size=2),
+            lambda w, x, key: w * jax.random.uniform(key, x.shape),
+            {"microbatch_size": 2},
             jnp.ones(4),
             {"key": jax.random.key(0)},
-            r"Dropout \(key= was given\)",
+            "dropout",
         ),
     ],
 )
-def test_check_exact_gives_the_difference_and_its_cause(grad_fn, batch, keywords, cause):
+def test_check_exact_gives_the_difference_of_separate_calls_and_its_cause(loss_fn, options, batch, keywords, cause):
+    if "select" not in options:
+        check_exact(batch_grad(loss_fn, **options), 0.5, batch, **keywords)
+    grad_fn = batch_grad(loss_fn, exact=False, **options)
     with pytest.raises(ValueError, match=rf"(?s)differs from the whole batch: .* by [\d.]+% of its norm.*{cause}"):
         check_exact(grad_fn, 0.5, batch, **keywords)
 
@@ -86,8 +89,8 @@ def test_check_exact_refuses_what_would_prove_nothing():
 
 @pytest.mark.parametrize("size", [None, 2])
 def test_it_runs_the_backward_pass_that_a_step_does(size, monkeypatch):
-    real = backward.add_outputs
-    monkeypatch.setattr(backward, "add_outputs", lambda program, args, *rest: real(program, [2 * args[0]], *rest))
+    real = Sum.plus
+    monkeypatch.setattr(Sum, "plus", lambda self, term: real(self, 2 * term))
     with pytest.raises(ValueError, match="the gradient by 100% of its norm"):
         check_exact(batch_grad(jnp.multiply, microbatch_size=size), 1.0, jnp.ones(4))
 
@@ -99,7 +102,7 @@ def test_a_small_leaf_beside_a_bfloat16_trunk_is_named():
         return jnp.square(hidden).mean() + 1e-3 * (jnp.square(shares.mean(axis=0)) if balance else shares**2).mean()
 
     params, x = {"trunk": normal(0, 16, 16) / 4, "router": normal(1, 16, 4) / 4}, normal(2, 32, 16)
-    grad_fn = batch_grad(loss, mean_over="examples", microbatch_size=4)
+    grad_fn = batch_grad(loss, mean_over="examples", microbatch_size=4, exact=False)
     check_exact(grad_fn, params, x, False)
     with pytest.raises(ValueError, match=r"batch: the gradient of params\['router'\] by"):
         check_exact(grad_fn, params, x, True)
@@ -112,27 +115,33 @@ def fp8(x):
 @pytest.mark.parametrize("loss", [lambda w, x: w * fp8(x) * x.sum(), lambda w, x: fp8(w) * x * x.sum()], ids=["x", "w"])
 def test_a_narrow_dtype_does_not_excuse_a_coupled_loss(loss):
     with pytest.raises(ValueError, match="the gradient by"):
-        check_exact(batch_grad(loss, microbatch_size=2), 1.0, jnp.arange(4.0))
+        check_exact(batch_grad(loss, microbatch_size=2, exact=False), 1.0, jnp.arange(4.0))
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "a jit that was traced"])
 def test_statistics_inside_chunked_are_seen(wrap):
-    encode = wrap(chunked(lambda w, x: jnp.tanh(w * (x - x.mean(axis=0))), 4))
-    grad_fn = batch_grad(lambda w, x: jax.nn.logsumexp(encode(w, x) @ x.T, axis=1), coupled=True)
+    def check(size, exact):
+        encode = wrap(chunked(lambda w, x: jnp.tanh(w * (x - x.mean(axis=0))), size, exact=exact))
+        check_exact(batch_grad(lambda w, x: jax.nn.logsumexp(encode(w, x) @ x.T, axis=1)), 1.0, normal(0, 16, 3))
+
+    check(16, exact=True)
+    check(4, exact=True)
     with pytest.raises(ValueError, match="inside chunked"):
-        check_exact(grad_fn, 1.0, normal(0, 16, 3))
+        check(4, exact=False)
 
 
-def test_dropout_that_is_the_same_in_both_runs_passes():
+@pytest.mark.parametrize("select", [None, hardest(6)])
+def test_a_model_is_proven_with_its_dropout_on(select):
     noisy = lambda w, x, key: w * x * jax.random.bernoulli(key, 0.5, x.shape)
-    check_exact(batch_grad(noisy), 1.0, normal(0, 16), key=jax.random.key(0))
-    with pytest.warns(UserWarning, match="Turn dropout off to check that too"):
-        check_exact(batch_grad(chunked(noisy, 4), coupled=True), 1.0, normal(0, 16), key=jax.random.key(0))
+    for loss_fn in (noisy, chunked(noisy, 2)):
+        check_exact(batch_grad(loss_fn, microbatch_size=3, select=select), 1.0, normal(0, 16), key=jax.random.key(0))
 
 
 @pytest.mark.parametrize(("options", "keywords"), [({}, {"weights": jnp.ones(4)}), ({"select": hardest(2)}, {})])
 def test_metrics_are_compared_beside_weights_and_a_selection(options, keywords):
-    make = functools.partial(batch_grad, lambda w, x: (w * x, {"rows": len(x)}), has_aux=True, microbatch_size=2)
+    make = functools.partial(
+        batch_grad, lambda w, x: (w * x, {"rows": len(x)}), has_aux=True, microbatch_size=2, exact=False
+    )
     check_exact(make(aux_reduction="sum", **options), 1.0, jnp.ones(4), **keywords)
     with pytest.raises(ValueError, match=r"aux\['rows'\] by 50%"):
         check_exact(make(**options), 1.0, jnp.ones(4), **keywords)
@@ -178,5 +187,5 @@ def test_with_axis_name_it_checks_on_the_mesh_or_as_one_device():
     for mesh in (None, jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
         with jax.set_mesh(mesh):
             check_exact(make(exact), 1.0, np.arange(8.0))
-            with pytest.raises(ValueError, match="coupled"):
+            with pytest.raises(ValueError, match="examples of the loss meet"):
                 check_exact(make(coupled), 1.0, np.arange(8.0))

@@ -15,7 +15,7 @@ HALF, SGD, TERMS = jnp.bfloat16, optax.sgd(1.0), 2048
 W = jnp.zeros((4, 512))
 LOSSES = {
     "plain": lambda w, x: x * w.sum(),
-    "scanned": lambda w, x: x * jax.lax.map(jnp.sum, w).sum(),
+    "scanned": lambda w, x: jax.lax.map(lambda row: jnp.outer(x, row).sum(axis=1), w).sum(axis=0),
     "looked up": lambda w, x: x * w[jnp.array([0, 1, 2, 3, 3, 2, 1, 0])].sum() / 2,
 }
 

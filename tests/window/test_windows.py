@@ -159,7 +159,7 @@ def test_make_step_gives_a_window_the_metrics_of_its_whole_batch():
     options = {"mean_over": lambda batch: batch["mask"].sum(), "has_aux": True, "microbatch_size": 2}
     tx = accumulate(accumulate(SGD, 1, metrics=REDUCTIONS), 2, metrics=REDUCTIONS)
     step, carry = (
-        jax.jit(make_step(batch_grad(metric_loss, aux_reduction=REDUCTIONS, **options), tx)),
+        jax.jit(make_step(batch_grad(metric_loss, **options), tx)),
         (0.0, tx.init(0.0)),
     )
     for rows in (slice(4), slice(4, 8)):
@@ -167,7 +167,7 @@ def test_make_step_gives_a_window_the_metrics_of_its_whole_batch():
     for state in (carry[1], carry[1].inner_state):
         assert_close(last_window(state).metrics, metric_loss(0.0, batch)[1])
     with pytest.raises(ValueError, match=r"but batch_grad takes the mean of it.*aux_reduction="):
-        make_step(batch_grad(metric_loss, **options), tx)(0.0, tx.init(0.0), batch)
+        make_step(batch_grad(metric_loss, exact=False, **options), tx)(0.0, tx.init(0.0), batch)
 
 
 @pytest.mark.parametrize(
