@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PINS ?=
 # cpu, cuda or tpu: where `make test` and `make bench` run.
 export DEVICE ?= cpu
-PINS += $(if $(filter cuda,$(DEVICE)),"jax[cuda12]") $(if $(filter tpu,$(DEVICE)),"jax[tpu]")
+PINS += $(if $(filter cuda,$(DEVICE)),"jax[cuda13]") $(if $(filter tpu,$(DEVICE)),"jax[tpu]")
 # A TPU belongs to one process. Several can share a GPU, with each other and with torch, if none takes all its memory.
 WORKERS = $(if $(filter tpu,$(DEVICE)),-n 0,-n auto --maxprocesses 4)
 export XLA_PYTHON_CLIENT_PREALLOCATE = false

@@ -27,6 +27,7 @@ def ways(wrap: Wrapper) -> Iterator[tuple[str, Training, int]]:
     yield "accumax.MultiSteps, plain loop", training.whole_batch(accumax.MultiSteps(stock, 4)), 1
     yield "accumulate, plain loop", training.whole_batch(accumax.accumulate(stock, 4)), 1
     yield "optax.microbatch and MultiSteps", training.optax_microbatch(optax.MultiSteps(stock, 4), 1), 4
+    yield "gradient refs, a hand-written scan", training.with_refs(stock, 1), 4
     yield "accumax.microbatch, an unchanged Optax step", training.decorated(stock, 1), 4
     plain = training.gradients(1)
     yield "batch_grad, plain loop", training.plain_loop(own, lambda *x: plain(*x)[0]), 4

@@ -27,6 +27,7 @@ def ways() -> dict[str, tuple[Training, int]]:
             8,
         ),
         "optax.microbatch": (training.optax_microbatch(stock_adamw(), 2, FLOAT32_LOSS), 1),
+        "gradient refs, a hand-written scan": (training.with_refs(stock_adamw(), 2, FLOAT32_LOSS), 1),
         "optax.MultiSteps": (training.whole_batch(optax.MultiSteps(stock_adamw(), 8), FLOAT32_LOSS), 8),
     }
 

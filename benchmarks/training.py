@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -42,6 +43,23 @@ def optax_microbatch(tx: optax.GradientTransformation, size: int, loss: Loss = t
     return plain_loop(tx, optax.microbatch(jax.grad(loss), 1, size, optax.microbatching.AccumulationType.MEAN))
 
 
+def with_refs(tx: optax.GradientTransformation, size: int, loss: Loss = transformer.mean_loss) -> Training:
+    """JAX's own way to add a gradient in place: the backward pass writes to a ref for each parameter."""
+
+    def grad_fn(params: Tree, batch: transformer.Batch) -> Tree:
+        sums = jax.tree.map(lambda x: jax.new_ref(jnp.zeros_like(x)), params)
+
+        def add(_: None, part: transformer.Batch) -> tuple[None, None]:
+            share = transformer.real_tokens(part) / transformer.real_tokens(batch)
+            jax.vjp(lambda params: loss(params, part), params)[1].with_refs(sums)(share)
+            return None, None
+
+        jax.lax.scan(add, None, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), batch))
+        return jax.tree.map(jax.freeze, sums)
+
+    return plain_loop(tx, grad_fn)
+
+
 def decorated(
     tx: optax.GradientTransformation, size: int, loss: Loss = transformer.mean_loss, **options: Tree
 ) -> Training:
@@ -60,5 +78,5 @@ def fused(
     return Training(tx, lambda *args: step(*args)[:2])
 
 
-FLOAT32_LOSS = functools.partial(transformer.mean_loss, dtype=jax.numpy.float32)
+FLOAT32_LOSS = functools.partial(transformer.mean_loss, dtype=jnp.float32)
 """A CPU has no quick bfloat16."""

@@ -17,7 +17,7 @@ from accumax._sparse.row_sparse import is_sparse, sum_over_devices
 from accumax._util.dtypes import is_inexact, storage_dtype
 from accumax._util.mesh_axes import vary, varying_axes
 from accumax._util.per_tensor import find_tables
-from accumax._util.sharding import typed_spec
+from accumax._util.sharding import in_memory_of, typed_spec
 from accumax._util.trees import Path, PyTree, arrays_of, flatten_named, is_absent
 from accumax._util.xla import own_zeros
 
@@ -58,7 +58,7 @@ class BatchMean:
     def start(self, plan: Plan) -> Sums:
         dense = plan.loss.dense
         is_cut = plan.calls.microbatches.number > 1 or plan.calls.size or plan.loss.call.options.max_array_bytes
-        zeros = {path: jnp.zeros_like(x, storage_dtype(self.dtype, x)) for path, x in dense.items()}
+        zeros = {path: jnp.zeros_like(in_memory_of(x), storage_dtype(self.dtype, x)) for path, x in dense.items()}
         totals = {path: own_zeros(x, jnp.zeros(())) for path, x in zeros.items() if is_cut or self.always_sums}
         is_refused = jnp.isnan(plan.weight) & (not plan.is_lone_scalar)
         return Sums(totals, dict.fromkeys(dense, jnp.where(is_refused, plan.weight, 1)))

@@ -27,7 +27,7 @@ from accumax._sparse.row_sparse import is_sparse, sum_over_devices
 from accumax._sparse.tables import sharded_tables
 from accumax._util.mesh_axes import gather_all
 from accumax._util.per_tensor import find_tables
-from accumax._util.sharding import trainable, typed_spec, with_spec
+from accumax._util.sharding import in_memory_of, trainable, typed_spec, with_spec
 from accumax._util.trees import Argument, Path, PyTree, flatten_named, is_absent, with_leaves
 
 Result = TypeVar("Result")
@@ -191,7 +191,9 @@ def _report(found: _Found, params: Mapping[Path, PyTree], per_device: bool) -> t
             return param if is_absent(param) else jnp.zeros_like(param)
         if OVERWRITE_WITH_GRADIENT in path:
             return jnp.where(summary.weight == 0, param, grads[path])
-        return grads[path] if is_sparse(grads[path]) or per_device else with_spec(grads[path], typed_spec(param))
+        if is_sparse(grads[path]) or per_device:
+            return grads[path]
+        return in_memory_of(with_spec(grads[path], typed_spec(param)), param)
 
     aux = with_leaves(summary.aux, per_example.aux)
     info = GradInfo(summary.loss, summary.weight, per_example.losses, aux, summary.selection, summary.state)

@@ -22,7 +22,7 @@ from accumax._util.averages import power_of_two_near, weighted
 from accumax._util.leading_axis import alike_along_rows, where_rows
 from accumax._util.mesh_axes import gather_all, vary, varying_axes
 from accumax._util.rounding import seed_of
-from accumax._util.sharding import match_type
+from accumax._util.sharding import in_memory_of, match_type
 from accumax._util.sums import Sum
 from accumax._util.trees import Path, PyTree
 from accumax._util.xla import tied_to
@@ -108,7 +108,7 @@ def _differentiate(
         )
         shares = match_type(shares, losses)
         grads, offset_grads = pullback(match_type(shares * scale, losses))
-        return grads, (lookups, offset_grads), weighted(losses, shares).sum(), result
+        return jax.tree.map(in_memory_of, grads), (lookups, offset_grads), weighted(losses, shares).sum(), result
 
     factor = jnp.where(plan.is_lone_scalar | (weight > 0), 1 / scale, 0)
     # A lone scalar may have a gradient though it counts nothing, so only its 0/0 is dropped.

@@ -99,6 +99,11 @@ class Call(NamedTuple):
         shardings = (*self.settings.get("in_shardings", ()), *self.settings.get("out_shardings", ()))
         return any(isinstance(x, jax.sharding.Sharding) for x in shardings)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is lost if it is inlined."""
+        return not (self.is_checkpoint or self.split or self.places_arrays)
+
     def run(self, body: Callable[[Sequence[PyTree]], Result], operands: Sequence[PyTree]) -> Result:
         """Call `body` in place of its own. A `jit` is inlined, and the others stay what they are."""
         if self.split:
@@ -159,14 +164,11 @@ class Scan(NamedTuple):
         return Trip([*last, *stacked], carry, each)
 
 
-@contextlib.contextmanager
-def _differentiable_scans() -> Iterator[None]:
+def _differentiable_scans() -> contextlib.AbstractContextManager[object]:
     """The scan of the flag `jax_scan3` has no reverse mode yet, so one that is rebuilt is of the old kind."""
-    if not jax.config.values.get("jax_scan3"):
-        yield
-        return
-    jax.config.update("jax_scan3", False)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_scan3", True)
+    # JAX has no public context for this flag, and to update it would change it for every thread.
+    return (
+        jax.config._value_holders["jax_scan3"](False)
+        if jax.config.values.get("jax_scan3")
+        else contextlib.nullcontext()
+    )  # pyright: ignore[reportCallIssue]

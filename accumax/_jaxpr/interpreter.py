@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import AbstractValue
 from jax.extend import source_info_util
@@ -48,6 +50,8 @@ def type_of(atom: Atom) -> PyTree:
 
 def bind(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
     """Run an equation as it is."""
+    if eqn.primitive.name == "custom_vjp_call":  # Its rule may index an operand by a tracer, which NumPy cannot.
+        operands = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in operands]
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 

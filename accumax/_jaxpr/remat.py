@@ -44,17 +44,36 @@ def with_checkpoints(fn: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
 
 def _flatten(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
     """The rule that inlines each `jit`, and checkpoints the body of each scan."""
-    if (call := Call.of(eqn)) and not (call.is_checkpoint or call.split or call.places_arrays):
+    if (call := Call.of(eqn)) and call.is_plain:
         return run(call.body, operands, _flatten)
     if not (scan := Scan.of(eqn)) or _has_checkpoint(scan.body):
         return bind(eqn, operands)
-    if _cannot_repeat(eqn):
-        body = functools.partial(with_checkpoints, functools.partial(run, scan.body))
-    else:
-        # A loop already keeps XLA from merging the recomputation with the forward pass, unless it is unrolled.
-        is_loop = scan.options["unroll"] == 1 and scan.options["length"] > 1
-        body = jax.checkpoint(functools.partial(run, scan.body), prevent_cse=not is_loop)
-    return scan.run(lambda trip: Trip(body(trip.values)), Trip(operands)).values
+    # A loop already keeps XLA from merging the recomputation with the forward pass, unless it is unrolled.
+    checkpoint = functools.partial(
+        jax.checkpoint, prevent_cse=scan.options["unroll"] != 1 or scan.options["length"] <= 1
+    )
+    return scan.run(lambda trip: Trip(_in_one_checkpoint(scan.body, trip.values, checkpoint)), Trip(operands)).values
+
+
+def _in_one_checkpoint(body: Program, args: Sequence[PyTree], checkpoint: Callable[..., PyTree]) -> Sequence[PyTree]:
+    """Run the body of a scan. An effect that returns nothing, such as a print, follows the checkpoint."""
+    if any(map(_cannot_repeat, body.eqns)):
+        body = trace(functools.partial(run, body, rule=_inlined), args).program
+    effects = [eqn for eqn in body.eqns if _cannot_repeat(eqn)]
+    if any(eqn.outvars or refs_of(eqn) for eqn in effects):
+        return with_checkpoints(functools.partial(run, body), args)
+    shown = list(dict.fromkeys(x for eqn in effects for x in eqn.invars if isinstance(x, Var)))
+    pure = Program(
+        body.inputs, [eqn for eqn in body.eqns if eqn not in effects], [*shown, *body.outputs], body.constants
+    )
+    outputs = checkpoint(functools.partial(run, pure))(args)
+    run(Program(shown, effects, [], {}), outputs[: len(shown)])
+    return outputs[len(shown) :]
+
+
+def _inlined(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
+    call = Call.of(eqn)
+    return run(call.body, operands, _inlined) if call and call.is_plain else bind(eqn, operands)
 
 
 def _has_checkpoint(body: Program) -> bool:
@@ -69,7 +88,7 @@ def _has_checkpoint(body: Program) -> bool:
 
 
 def _cannot_repeat(eqn: JaxprEqn) -> bool:
-    return has_effect(eqn) or any(kind(x) == "new_ref" or refs_of(x) for x in within(eqn))
+    return has_effect(eqn) or bool(refs_of(eqn)) or any(kind(x) == "new_ref" for x in within(eqn))
 
 
 def _stays_alone(eqn: JaxprEqn) -> bool:

@@ -75,14 +75,16 @@ class _Forms:
         # Inputs that a sink can leave the program by: the carry of a scan, and operands of a call that lead on.
         self.added_outside = {x for x in leading_on if self._readers[x] == 1}
         self._zeros: set[Var] = set()
+        self._scattered: set[Var] = set()
         for eqn in program.eqns:
             if eqn.primitive.name in _KEEP_ZEROS and self.is_zero(eqn.invars[0]):
                 self._zeros.add(eqn.outvars[0])
             elif _is_sum_of_operands(eqn):
-                if any(map(self._leads_on, eqn.invars)):
+                if any(map(self._leads_on, eqn.invars)) and not self._is_reduced_together(eqn):
                     self._move_past(eqn.outvars[0], eqn.invars)
             elif scatters_rows(eqn):
                 self._move_past(eqn.outvars[0], eqn.invars[:1], inside=True)
+                self._scattered.add(eqn.outvars[0])
             elif refs_of(eqn) or not eqn.outvars:
                 continue
             elif (call := Call.of(eqn)) and not (call.places_arrays or call.split):
@@ -107,6 +109,14 @@ class _Forms:
 
     def _leads_on(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and (atom in self.terms or atom in self.added_outside)
+
+    def _is_reduced_together(self, eqn: JaxprEqn) -> bool:
+        """Recognise the two gradients of a tied table on a mesh. Added apart, each would take a collective."""
+        is_looked_up = [isinstance(x, Var) and x in self._scattered for x in eqn.invars]
+        is_tied = any(is_looked_up) and not any(
+            self._leads_on(x) for x, found in zip(eqn.invars, is_looked_up, strict=True) if not found
+        )
+        return is_tied and not all(is_looked_up) and bool(type_of(eqn.outvars[0]).sharding.mesh.auto_axes)
 
     def _move_past(self, var: Var, terms: Sequence[Atom] = (), *, inside: bool = False) -> None:
         if self._readers[var] == 1:

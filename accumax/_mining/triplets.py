@@ -110,6 +110,12 @@ def mine_triplets(
                 "Give both one width."
             )
 
+    if per != "anchor" and (pairs := len(anchors.points) * len(others.points)) >= 2**31:
+        raise ValueError(
+            f"{len(anchors.points):,} embeddings make {pairs:,} pairs, and with per={per!r} the limit is 2**31. Mine "
+            'in smaller batches, or pass per="anchor".'
+        )
+
     margin = scalar_as(margin, wide(anchors.points.dtype, others.points.dtype))
     miner = _Miner(*lax.stop_gradient((anchors, others, margin)), references is None, distance, select)
     indices, chosen = _mine(miner, k, per, key)

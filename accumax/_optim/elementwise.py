@@ -133,7 +133,7 @@ class OptimizerCall:
         update = self._unless_skipped(rule.direction(grad, param, *after, **settings), 0)
         # Moments that are sharded more finely than their parameter must not pass that on to it.
         update = with_spec(update, typed_spec(grad if param is None else param))
-        if param is not None and is_narrow(leaf.param) and not jnp.iscomplexobj(update):
+        if leaf.param is not None and is_narrow(leaf.param) and not jnp.iscomplexobj(update):
             # Adagrad counts no steps. Its update shrinks from each to the next, so the bits of that are hashed too.
             noise = noise_for(update.astype(jnp.float32), seed, leaf.path, of_value=True)
             update = rounded_update(update, leaf.param, noise)

@@ -125,8 +125,9 @@ def _merged_table(leaf: Leaf, made_dense: Collection[Path]) -> RowSparse | None:
     leaf.check_shapes()
     if is_sparse(leaf.grad):
         return merged(leaf.grad)
-    touched = whole_rows(jnp.any(leaf.grad != 0, axis=range(1, leaf.grad.ndim)))
-    return distinct_rows(jnp.where(touched, jnp.arange(len(touched)), -1), leaf.grad, len(touched))
+    grad = jnp.asarray(leaf.grad)
+    touched = whole_rows(jnp.any(grad != 0, axis=range(1, grad.ndim)))
+    return distinct_rows(jnp.where(touched, jnp.arange(len(touched)), -1), grad, len(touched))
 
 
 class _Touched(NamedTuple):

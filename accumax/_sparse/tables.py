@@ -16,9 +16,11 @@ from jax.typing import DTypeLike
 from accumax._jaxpr.calls import Call, bodies, kind
 from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, trace, type_of, users_line
 from accumax._jaxpr.scatters import sets_rows, with_rows_set
+from accumax._split.axes import PRODUCTS, Factor, groups, shapes
+from accumax._split.parts import resized
 from accumax._util.leading_axis import take_rows, where_rows
 from accumax._util.mesh_axes import Axes, as_axes, device_count
-from accumax._util.sharding import typed_spec
+from accumax._util.sharding import on_current_mesh, on_own_mesh, typed_spec
 from accumax._util.trees import Path, PyTree, describe
 
 
@@ -45,7 +47,7 @@ class Table:
     def rows(self, ids: Array) -> Array:
         """Return the rows of a vector of ids that are in range. Between devices, only ids and those rows move."""
         if self.shard is None:
-            return take_rows(self.array, ids)
+            return _take(self.array, ids)
         own = lax.all_gather(ids.astype(jnp.int32), self.axes, tiled=True) - lax.axis_index(self.axes) * len(self.shard)
         found = where_rows((own >= 0) & (own < len(self.shard)), take_rows(self.shard, own))
         return lax.psum_scatter(found, self.axes, tiled=True)
@@ -81,6 +83,13 @@ class Derived:
 AnyTable: TypeAlias = Table | Derived
 
 
+def _take(x: Array, ids: Array) -> Array:
+    """Around a gather with `out_sharding`, JAX treats explicit axes as automatic. A table comes from outside that."""
+    with on_own_mesh(x := jnp.asarray(x)):
+        found = take_rows(x, on_current_mesh(ids))
+    return on_current_mesh(found)
+
+
 def whole(x: PyTree) -> PyTree:
     """Return any operand as an array."""
     return x.cast(x.array) if isinstance(x, Table) else x.array if isinstance(x, Derived) else x
@@ -96,7 +105,7 @@ def rows_of(table: AnyTable, ids: Array, fetch: Callable[[Table], Array]) -> Arr
                 found[x.path] = fetch(x)
             return x.cast(found[x.path])
         if not isinstance(x, Derived):  # It may be a scalar, or the same for every row.
-            return take_rows(x, ids) if jnp.shape(x)[:1] == (len(table.array),) else x
+            return _take(x, ids) if jnp.shape(x)[:1] == (len(table.array),) else x
         if x.step not in found:
             eqn, (first, *others) = x.step.eqn, x.operands
             found[x.step] = (
@@ -120,51 +129,21 @@ def sharded_tables(tables: Mapping[Path, Array], axes: Axes) -> dict[Path, Array
     return {path: x for path, x in tables.items() if may_be_sharded(x)}
 
 
-_ELEMENTWISE = frozenset(
-    """abs acos add add_any and asin atan atan2 bitcast_convert_type cbrt ceil clamp complex conj convert_element_type
-    copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min
-    mul ne neg not or pow pvary real rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
-    sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "argmax", "argmin")
-# The parameters that hold a shape, whose first entry is the number of rows.
-_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
-
-
 def _has_rows(x: Atom, count: int) -> bool:
     return getattr(type_of(x), "shape", ())[:1] == (count,)
 
 
 def keeps_rows(eqn: JaxprEqn, count: int) -> bool:
     """Return whether row i of each result follows from row i of the operands that have `count` rows, and no other."""
-    name, settings = eqn.primitive.name, eqn.params
-    if not all(_has_rows(x, count) for x in eqn.outvars):
+    if not all(_has_rows(x, count) for x in eqn.outvars) or eqn.effects:
         return False
-    if name in _ELEMENTWISE:
-        return True
-    if name == "custom_jvp_call":  # Such as `relu`. Its rule is checked when it is differentiated.
+    if eqn.primitive.name == "custom_jvp_call":  # Such as `relu`. Its rule is checked when it is differentiated.
         return _all_keep_rows(bodies(eqn)[0], count)
-    if not eqn.invars or not _has_rows(eqn.invars[0], count):
+    # A product or a gather may keep the rows too, but is a use of the whole table more often than a step to a lookup.
+    if eqn.primitive.name in (*PRODUCTS, "gather", "iota", "random_bits") or eqn.primitive.name.startswith("scatter"):
         return False
-    match name:
-        case "broadcast_in_dim":
-            return len(eqn.invars) == 1 and settings["broadcast_dimensions"][0] == 0
-        case "reshape":
-            return settings["dimensions"] is None
-        case "slice":  # It has as many rows as its operand, and so all of them.
-            return True
-        case "pad":
-            return tuple(settings["padding_config"][0]) == (0, 0, 0)
-        case "transpose":
-            return settings["permutation"][0] == 0
-        case "squeeze" | "rev":
-            return 0 not in settings["dimensions"]
-        case "concatenate":
-            return settings["dimension"] != 0
-        case "split" | "cumsum":
-            return settings["axis"] != 0
-        case _:
-            return name in _REDUCTIONS and 0 not in settings["axes"]
+    wanted = [Factor(0) if _has_rows(x, count) else None for x in (*eqn.invars, *eqn.outvars)]
+    return any(group.places == wanted for group in groups(eqn))
 
 
 def _all_keep_rows(program: Program, count: int) -> bool:
@@ -173,11 +152,7 @@ def _all_keep_rows(program: Program, count: int) -> bool:
     def is_safe(eqn: JaxprEqn) -> bool:
         if call := Call.of(eqn):
             return _all_keep_rows(call.body, count)
-        if any(_has_rows(x, count) for x in eqn.invars):
-            return keeps_rows(eqn, count)
-        if eqn.primitive.name == "broadcast_in_dim" and 0 not in eqn.params["broadcast_dimensions"][1:]:
-            return True  # If it makes rows, they are all alike.
-        return not any(_has_rows(x, count) for x in eqn.outvars)
+        return keeps_rows(eqn, count) or not any(_has_rows(x, count) for x in (*eqn.invars, *eqn.outvars))
 
     return all(map(is_safe, program.eqns)) and not any(_has_rows(x, count) for x in program.constants)
 
@@ -187,12 +162,16 @@ def bind_on_rows(eqn: JaxprEqn, operands: Sequence[Array], count: int) -> Sequen
     if eqn.primitive.name == "custom_jvp_call":
         return _custom_jvp_on_rows(eqn, operands, count)
 
-    def for_rows(name: str, setting: Sequence[int]) -> object:
+    def without_row_axes(setting: PyTree) -> PyTree:
         if isinstance(setting, NamedSharding) and len(setting.spec):
             return setting.update(spec=setting.spec.update(partitions=(None, *setting.spec[1:])))
-        return (count, *setting[1:]) if name == _SHAPES.get(eqn.primitive.name) else setting
+        return setting
 
-    return bind(eqn.replace(params={name: for_rows(name, x) for name, x in eqn.params.items()}), operands)
+    eqn = resized(eqn, [jnp.shape(x) for x in operands], [(count, *x[1:]) for x in shapes(eqn.outvars)])
+    with eqn.ctx.manager:  # The lookup may be in a region where JAX treats explicit axes as automatic.
+        operands = [on_current_mesh(x) for x in operands]
+        results = bind(eqn.replace(params={name: without_row_axes(x) for name, x in eqn.params.items()}), operands)
+    return [on_current_mesh(x) for x in results]
 
 
 def _run_on_rows(program: Program, args: Sequence[Array], total: int, count: int) -> Sequence[Array]:

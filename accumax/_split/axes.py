@@ -36,6 +36,11 @@ class Group(NamedTuple):
     # Of a gather or a scatter: the group holds only if this column of the indices counts along their axis.
     column: int | None = None
 
+    @property
+    def places(self) -> list[Factor | Combination | None]:
+        """Those of the operands and then of the results, with a whole axis as its only factor."""
+        return [x if isinstance(x, Factor | str | None) else Factor(int(x)) for x in (*self.operands, *self.results)]
+
 
 def shapes(atoms: Sequence[Atom]) -> list[Shape]:
     return [getattr(type_of(x), "shape", ()) for x in atoms]
@@ -244,6 +249,7 @@ def _cudnn_attention(eqn: JaxprEqn) -> Iterator[Group]:
         )
 
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
     convert_element_type copy cos cosh cospi digamma div empty eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma

@@ -65,10 +65,10 @@ def _within_budget(
             return plan
     if activations > MAX_WHOLE_BYTES:
         raise ValueError(
-            f"The examples of the batch meet{at_line(first)}, as they do in many layers of BatchNorm, or of experts that sort "
-            f"all tokens. The activations are {format_bytes(activations)}, and to split them exactly {reason}. Use a "
-            "layer that treats each example by itself, such as GroupNorm; or make each microbatch a batch of its own, "
-            "with accumax.batch_grad(exact=False)."
+            f"The examples of the batch meet{at_line(first)}, as they do in many layers of BatchNorm, or of experts "
+            f"that sort all tokens. The activations are {format_bytes(activations)}, and to split them exactly "
+            f"{reason}. Use a layer that treats each example by itself, such as GroupNorm; or make each microbatch a "
+            "batch of its own, with accumax.batch_grad(exact=False)."
         )
     return None
 

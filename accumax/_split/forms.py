@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 
 from accumax._jaxpr.interpreter import Program, as_shape, shape_of
+from accumax._split.axes import PRODUCTS
 from accumax._split.graph import LINKS, Graph, Node, Value, is_zero
 from accumax._split.kinds import labelled
 from accumax._split.microbatches import Cut
-from accumax._split.plan import PRODUCTS
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import is_inexact
 from accumax._util.leading_axis import explicit_row_devices

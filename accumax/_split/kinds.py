@@ -162,9 +162,7 @@ def way_through(node: Node, slot: int, cut: Cut) -> Way | None:
     """Return the way in which a node runs if this one of its operands, or of the results after them, is cut so."""
     values = [*node.operands, *node.results]
     for group in _groups_of(node):
-        places: list[Factor | Combination | None] = [
-            Factor(int(x)) if not isinstance(x, Factor | str | None) else x for x in (*group[0], *group[1])
-        ]
+        places = group.places
         own = places[slot]
         if not isinstance(own, Factor) or own.axis != cut.axis or not own.before:
             continue

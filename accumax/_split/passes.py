@@ -1,6 +1,7 @@
 """Running a plan: each stage's nodes in order, and each pass as one scan over the microbatches."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -23,7 +24,7 @@ from accumax._split.plan import Plan, Stage, Step
 from accumax._split.scopes import Crossing, Expand, run_scope
 from accumax._util.dtypes import is_inexact, is_narrow, wide
 from accumax._util.rounding import seed_of
-from accumax._util.sharding import match_type, on_own_mesh, zeros_of
+from accumax._util.sharding import match_type, mesh_of, on_current_mesh, on_own_mesh, zeros_of
 from accumax._util.sums import Sum, zeros_for_sum
 from accumax._util.trees import PyTree
 from accumax._util.xla import behind_barrier, own_zeros, tied_to
@@ -83,15 +84,23 @@ class Runner(NamedTuple):
         read, values = [stored[x] for x in stage.reads], list(stage.stores)
         kinds: list[Kind] = [_outside(x, kind) for x, kind in stage.stores.items()]
         # The sums of a weight's gradient would be pointless if a copy of the weight were kept for the whole pass.
-        weights = [i for i, x in enumerate(stage.reads) if x in stage.recomputed_from]
+        explicit = set(jax.sharding.get_abstract_mesh().explicit_axes)
+        weights = [
+            i
+            for i, x in enumerate(stage.reads)
+            if x in stage.recomputed_from and explicit <= set(mesh_of(read[i]).explicit_axes)
+        ]
 
         def of_size(size: int) -> Program:
             def results(number: Array, start: Array, read: Sequence[PyTree]) -> list[PyTree]:
-                return Emitter(stage, ways, self.expand, Microbatch(number, start, size, microbatches.runs)).results(
+                found = Emitter(stage, ways, self.expand, Microbatch(number, start, size, microbatches.runs)).results(
                     read
                 )
+                return [
+                    x if isinstance(kind, Cut) else on_current_mesh(x) for x, kind in zip(found, kinds, strict=True)
+                ]
 
-            program = trace(results, jnp.int32(0), jnp.int32(0), read).program
+            program = trace(results, *jnp.arange(2, dtype=jnp.int32), read).program
             return self.refine(program) if self.refine else program
 
         programs = {size: of_size(size) for size in microbatches.sizes()}
@@ -119,7 +128,7 @@ class Runner(NamedTuple):
 
         totals = microbatches.scan(body, starts)[0]
         return {
-            x: total if x in given else _finished(total, kind, like)
+            x: total if x in given else _finished(total, kind, like, x)
             for x, total, kind, like in zip(values, totals, kinds, types, strict=True)
         }
 
@@ -154,13 +163,17 @@ def _extreme(dtype: DTypeLike, lowest: bool) -> float:
 def _joined(total: Array, output: Array, kind: Kind, microbatch: Microbatch) -> Array:
     if isinstance(kind, Cut):
         with on_own_mesh(output):
-            return microbatch.put(total, output, kind)
+            return microbatch.here().put(total, output, kind)
     return output if kind == "sum" else (lax.max if kind == "max" else lax.min)(total, output)
 
 
-def _finished(total: Array, kind: Kind, like: jax.ShapeDtypeStruct) -> Array:
-    with on_own_mesh(like):
-        return kind.as_axis(total) if isinstance(kind, Cut) else total.astype(like.dtype)
+def _finished(total: Array, kind: Kind, like: jax.ShapeDtypeStruct, value: Value) -> Array:
+    if isinstance(kind, Cut):
+        with on_own_mesh(like):
+            return kind.as_axis(total)
+    total = total.astype(like.dtype)
+    with contextlib.nullcontext() if value.scope.path else on_own_mesh(as_shape(value.type)):
+        return on_current_mesh(total)
 
 
 class Emitter:
@@ -194,9 +207,9 @@ class Emitter:
             return whole
         if isinstance(kind, Cut):
             with on_own_mesh(whole := jnp.asarray(whole)):
-                values[value, kind] = self._microbatch.part(whole, kind)
+                values[value, kind] = self._microbatch.here().part(whole, kind)
         else:  # A whole value joins a sum as a term of the first microbatch.
-            values[value, kind] = jnp.where(self._microbatch.number == 0, whole, jnp.zeros_like(whole))
+            values[value, kind] = jnp.where(self._microbatch.here().number == 0, whole, jnp.zeros_like(whole))
         return values[value, kind]
 
     def _run(self, scope: Scope | None, values: Values) -> None:
@@ -216,7 +229,7 @@ class Emitter:
             if node.function:
                 results = node.function(operands)
             elif is_split and self._microbatch:
-                results = bind_part(node, way, operands, self._microbatch)
+                results = bind_part(node, way, operands, self._microbatch.here())
             else:
                 results = bind(node.eqn, operands)
         values.update(zip(zip(node.results, way.results, strict=True), results, strict=True))
@@ -229,6 +242,9 @@ class Emitter:
         reads = [x for x in self._stage.reads if scope in x.scope.path]
         stores = [x for x in self._stage.stores.items() if scope in x[0].scope.path]
 
+        microbatch = self._microbatch
+        counters = microbatch[:2] if microbatch and scope.kind == "shard_map" else ()
+
         def operands(links: Sequence[tuple[Node, Way]], i: int, values: Values) -> list[PyTree]:
             return [
                 self._read(node.operands[i], way.operands[i], values) for node, way in links if i < len(node.operands)
@@ -238,6 +254,9 @@ class Emitter:
             return [(node.results[i], way.results[i]) for node, way in links]
 
         def body(entered: Sequence[PyTree], current: Sequence[PyTree], branch: int = 0) -> Trip:
+            if counters:  # Under explicit axes, a `shard_map` may close over nothing.
+                *entered, number, start = entered
+                self._microbatch = microbatch and microbatch._replace(number=number, start=start)
             inside = outside.new_child(
                 dict(zip([*keys(entering, 0), *((x, "whole") for x in reads)], entered, strict=True))
             )
@@ -250,16 +269,17 @@ class Emitter:
             ]
             return Trip(left, operands(carried, 1, inside), operands(carried, 2, inside))
 
-        entered = [*operands(entering, 0, outside), *(outside[x, "whole"] for x in reads)]
+        entered = [*operands(entering, 0, outside), *(outside[x, "whole"] for x in reads), *counters]
         with scope.eqn.ctx.manager:
             if scope.kind == "barrier":
                 return outside.update(zip(keys(entering, 0), behind_barrier(entered), strict=True))
             crossing = Crossing(
-                [*(node.position for node, _ in entering), *reads],
+                [*(node.position for node, _ in entering), *reads, *(None for _ in counters)],
                 [*(node.position for node, _ in leaving), *(x for x, _ in stores)],
                 self._read(scope.index, "whole", outside) if scope.index else None,
             )
             last = run_scope(scope, crossing, body, entered, operands(carried, 0, outside), self._expand)
+        self._microbatch = microbatch
         outside.update(zip([*keys(leaving, 0), *stores, *keys(carried, 1)], [*last.values, *last.carry], strict=True))
         return None
 

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.calls import bodies
 from accumax._jaxpr.remat import multiplications
+from accumax._split.axes import PRODUCTS
 from accumax._split.graph import LINKS, Graph, Node, Value
 from accumax._split.kinds import WHOLE, Kind, Kinds, Way
 from accumax._split.microbatches import Cut
@@ -267,7 +268,6 @@ class Planner:
         return value.size >= _TINY and (is_cheap or node.name in VIEWS)
 
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
 VIEWS = ("broadcast_in_dim", "convert_element_type", "enter", "pvary", "reshape", "reshard", "sharding_constraint")
 VIEWS += ("squeeze", "transpose")
 

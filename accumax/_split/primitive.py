@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from accumax._jaxpr.calls import Call, Scan, Trip, equations, has_effect, refs_of
@@ -92,9 +92,10 @@ class Staged(NamedTuple):
 
         closed_over = {var: x for var, x in program.constants.items() if not is_known(x)}
         known = {var: x for var, x in program.constants.items() if var not in closed_over}
-        opened = Program([*program.inputs, *closed_over], program.eqns, program.outputs, known)
-        operands = [*self.batch, *closed_over.values()]
-        jaxpr = jax.make_jaxpr(lambda *args: run(opened, args))(*operands) if closed_over else self.jaxpr
+        operands, old = [*self.batch, *closed_over.values()], self.jaxpr.jaxpr
+        names = old.debug_info.with_unknown_names()
+        opened = Jaxpr(list(known), [*program.inputs, *closed_over], old.outvars, old.eqns, old.effects, names)
+        jaxpr = ClosedJaxpr(opened, list(known.values()))
         parts, structure = jax.tree.flatten(dict(sums))
         split = dataclasses.replace(
             split, axes=(*split.axes, *[None] * len(closed_over)), sums=structure if sums else None
@@ -165,7 +166,8 @@ def _apart(operands: Sequence[PyTree], split: Split) -> tuple[Sequence[PyTree], 
 
 def _expanded(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
     args, sums = _apart(operands, split)
-    with jax.named_scope("accumax.microbatch"):
+    limit = "" if split.max_array_bytes is None else f"/accumax.max_array_bytes_{split.max_array_bytes}"
+    with jax.named_scope(f"accumax.microbatch{limit}"):  # `fit_size` reads which remedies are in use from this.
         return expand(Program.of(jaxpr), args, split, sums)
 
 

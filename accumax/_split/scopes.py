@@ -30,7 +30,7 @@ class Body(Protocol):
 class Crossing(NamedTuple):
     """What crosses the edge of a scope: links, by their positions, and values of its own that stages hand on."""
 
-    entering: Sequence[int | Value]
+    entering: Sequence[int | Value | None]  # None for a scalar that is the same on all devices.
     leaving: Sequence[int | Value]
     branch: Array | None  # Of a `cond`.
 
@@ -95,15 +95,17 @@ def _shard_map(scope: Scope, crossing: Crossing, body: Body, entered: Sequence[P
     settings = scope.eqn.params
     axes = settings.get("newly_manual_axes", settings.get("manual_axes"))
 
-    def specs(edge: Sequence[int | Value], name: str) -> list[P]:
+    def specs(edge: Sequence[int | Value | None], name: str) -> list[P]:
         def own(x: Value) -> P:
             varying = axes & x.type.manual_axis_type.varying if settings["check_vma"] else axes
             return P(tuple(axis for axis in settings["mesh"].axis_names if axis in varying) or None)
 
-        return [settings[name][x] if isinstance(x, int) else own(x) for x in edge]
+        return [settings[name][x] if isinstance(x, int) else own(x) if x else P() for x in edge]
 
     def on_device(*entered: PyTree) -> list[PyTree]:
-        left = body([x if isinstance(at, int) else x[0] for at, x in zip(crossing.entering, entered, strict=True)], [])
+        left = body(
+            [x[0] if isinstance(at, Value) else x for at, x in zip(crossing.entering, entered, strict=True)], []
+        )
         return [x if isinstance(at, int) else x[None] for at, x in zip(crossing.leaving, left.values, strict=True)]
 
     return jax.shard_map(

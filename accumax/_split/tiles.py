@@ -16,13 +16,13 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from accumax._jaxpr.interpreter import Program, as_shape
-from accumax._split.axes import RULES
+from accumax._split.axes import PRODUCTS, RULES
 from accumax._split.budget import draw_whole
 from accumax._split.graph import LINKS, Graph, Node, Scope, Value
 from accumax._split.kinds import Kinds
 from accumax._split.microbatches import Cut, Microbatches
 from accumax._split.passes import Runner, rerun
-from accumax._split.plan import PRODUCTS, VIEWS, Plan, Planner
+from accumax._split.plan import VIEWS, Plan, Planner
 from accumax._split.scopes import Expand
 from accumax._util.mesh_axes import as_axes, device_count
 from accumax._util.sharding import typed_spec

@@ -206,8 +206,8 @@ def take_step(
     params, is_shared = trainable(model), bool(call.options.axes)
     added = window.add(Gradients(grads, params), update.state, extras, added=destination.sums, shared_weight=is_shared)
     with jax.named_scope("accumax.window_sum"):
-        params, state = window.close(added, Applying(params, update.state))[1]
-    return as_model(params, model), state, info
+        after = window.close(added, Applying(params, update.state))[1]
+    return as_model(after.params, model), after.state, info
 
 
 def _shares_devices(window: Accumulation, axes: Axes) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
@@ -19,6 +20,7 @@ from accumax._util.trees import Argument, PyTree, nodes_of
 from accumax._window.state import AccumulateState
 
 _MAX_COMPILES = 6
+_MAX_BATCH = 2**31  # Its divisors are found by trial.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ def fit_size(
     Args:
         build: Takes a size, and returns the jitted function that uses it.
         *args: The arguments of that function, as arrays or as `jax.ShapeDtypeStruct`s, such as `jax.eval_shape` gives.
-        batch_size: Choose among the divisors of this.
+        batch_size: Choose among the divisors of this, which is at most 2**31.
         sizes: Choose among these instead. Of more than 17 candidates, six compiles find the best one where memory is
             nearly linear in the size, and otherwise a smaller one that fits.
         budget: Bytes, or a string such as `"40GiB"`. By default the device's own limit, which a CPU does not have.
@@ -168,6 +170,8 @@ def _bytes_an_example(memory: Mapping[int, Memory], size: int) -> float | None:
 def _candidates(batch_size: int | None, sizes: Iterable[int] | None) -> list[int]:
     if batch_size is not None and sizes is None:
         batch_size = static_count("batch_size", batch_size)
+        if batch_size > _MAX_BATCH:
+            raise ValueError(f"batch_size={batch_size} is above the limit of {_MAX_BATCH:,}. Pass a list of sizes=.")
         small = [size for size in range(1, math.isqrt(batch_size) + 1) if batch_size % size == 0]
         return sorted({*small, *(batch_size // size for size in small)})
     if sizes is not None and batch_size is None and (found := {static_count("sizes", size) for size in sizes}):
@@ -201,7 +205,7 @@ def may_be_logits(x: Intermediate, params: PyTree) -> bool:
 def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
     """Yield each remedy that is worth a twentieth of the peak."""
     uses, params = memory.uses, arguments[0][:1]
-    logits = [x for x in memory.largest[:3] if may_be_logits(x, params) and "accumax.chunked" not in x.scopes]
+    largest = max((x.nbytes for x in memory.largest[:1] if "accumax.chunked" not in x.scopes), default=0)
     moments = [x for state in nodes_of(arguments, optax.ScaleByAdamState) for x in _arrays(state.nu, Quantized)]
     sums = [state.grad_sum for state in nodes_of(arguments, AccumulateState)]
     windows = states_that(arguments, lambda x: x.is_window)
@@ -210,14 +214,16 @@ def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
         float32_sum = sum(4 * bytes_of(x) / x.dtype.itemsize for x in _arrays(params))
     savings = {
         "Donate the parameters and the state, with jax.jit(step, donate_argnums=(0, 1))": memory.results,
-        "Cut the batch into microbatches, with accumax.batch_grad": 0 if uses("accumax.") else memory.scratch,
+        "Cut the batch into microbatches, with accumax.microbatch or accumax.batch_grad": 0
+        if uses("accumax.")
+        else memory.scratch,
         "Add the gradient straight into the window's sum, with accumax.make_step and accumax.accumulate": (
             min(bytes_of(params), memory.scratch) if windows and not uses("accumax.window_sum") else 0
         ),
         "Recompute the activations, with batch_grad(remat=True)": 0 if memory.recomputes else memory.scratch,
-        # The logits, their softmax and its gradient are in memory together.
-        "Compute the logits a few tokens at a time, with accumax.chunked around the output layer": (
-            min(3 * logits[0].nbytes, memory.scratch) if logits else 0
+        # Such an array, its softmax and its gradient are in memory together.
+        "Compute attention scores, logits and other large arrays in tiles, with max_array_bytes=": (
+            min(3 * largest, memory.scratch) if not uses("accumax.max_array_bytes") else 0
         ),
         "On an accelerator, keep Adam's moments in 8 bits, with accumax.adamw(state_bits=8)": sum(
             2 * (bytes_of(x) - bytes_of(jax.eval_shape(lambda x: quantized_zeros(x, jnp.int8), x)) * _share(x))
@@ -238,6 +244,12 @@ def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
     for remedy, saving in savings.items():
         if saving >= memory.peak / 20:
             yield f"{remedy}: up to {format_bytes(saving)}."
+    limits = [int(x) for x in re.findall(r"accumax\.max_array_bytes_(\d+)", memory.text)]
+    for x in (x for x in memory.largest[:1] if limits and x.nbytes > 2 * max(limits)):
+        yield (
+            f"Write {x.dtype}{list(x.shape)}{f' at {x.line}' if x.line else ''} another way: it is above "
+            "max_array_bytes, but none of its axes can be cut, or it is no larger than what it is made from."
+        )
     yield "Shard the parameters and the state over more devices."
 
 

@@ -72,7 +72,7 @@ def as_model(params: PyTree, model: PyTree) -> PyTree:
     return with_static(jax.tree.map(restore, params, arrays_of(model)), model)
 
 
-def on_current_mesh(x: Array) -> Array:
+def on_current_mesh(x: PyTree) -> Array:
     """Move `x` into or out of a region where JAX treats explicit axes as automatic, as it does around a gather."""
     own, current = mesh_of(x), jax.sharding.get_abstract_mesh()
     if own.empty or current.empty or own.explicit_axes == current.explicit_axes:
@@ -137,6 +137,12 @@ def initializer(init: Callable[[PyTree], State]) -> Callable[..., State]:
         return on_mesh_of(params, init(params))
 
     return wrapped
+
+
+def in_memory_of(x: Array, like: Shaped | None = None) -> Array:
+    """Move an array to the host's memory or the device's, wherever `like` is; by default to the device's."""
+    space = jax.memory.Space.Device if like is None else jax.typeof(like).memory_space
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
 def same_type(x: PyTree, y: PyTree) -> bool:

@@ -152,9 +152,9 @@ class _RunningMean(Accumulation):
         view, sums = use.state, grads.align(use.state.grad_sum, "the state")
         means = stored | {path: zero_if(view.mini_step == 0, sums[path]) for path in terms}
         skip_state = jax.tree.map(match_type, skip_state, state.skip_state)
-        counters = jax.tree.map(match_type, view[:2], state[:2])
+        calls, steps = jax.tree.map(match_type, view[:2], state[:2])
         return updates, use._replace(
-            state=optax.MultiStepsState(*counters, view.inner_state, grads.tree(means), skip_state)
+            state=optax.MultiStepsState(calls, steps, view.inner_state, grads.tree(means), skip_state)
         )
 
     def _run_inner(self, window: OpenWindow, means: Updates, total: AnyTally, inner: Use) -> tuple[Updates, Use]:

@@ -79,7 +79,10 @@ def layer_norm(weights: dict[str, Array], name: str, x: Array, epsilon: float) -
 
 def save_weights(file: Path, weights: optax.Params) -> None:
     pairs = jax.tree.leaves_with_path(weights)
-    tensors = {jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(x, np.float32) for path, x in pairs}
+    tensors = {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(x, np.float32, order="C")
+        for path, x in pairs
+    }
     with saving(file):
         file.write_bytes(safetensors.numpy.save(tensors))
 

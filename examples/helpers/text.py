@@ -1,6 +1,6 @@
 """Text: a file of the user's, or what ships with Python."""
 
-import codecs
+import json
 import os
 import pydoc_data.topics
 import re
@@ -9,24 +9,18 @@ from pathlib import Path
 
 from helpers.cli import fail
 
-# UTF-32's little-endian mark starts like UTF-16's, so it comes first.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
 
 def read_text(file: Path) -> str:
-    """Read UTF-8, or what a byte-order mark announces, with any line ending."""
+    """Read UTF-8, UTF-16 or UTF-32, with any line ending."""
     try:
         data = file.read_bytes()
-        text = data.decode(next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig"))
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         fail(f"{file} cannot be read ({error.strerror}). Give the path of a text file.")
     except UnicodeDecodeError as error:
         fail(f"{file} is not {error.encoding.upper()} text: see byte {error.start}. Save it as UTF-8.")
     if "\0" in text:
-        fail(f"{file} holds NUL bytes, so it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
+        fail(f"{file} holds NUL bytes, so it is not text. Give a text file.")
     if not text.strip():
         fail(f"{file} is empty. Give a file with some text.")
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))

@@ -52,7 +52,7 @@ def test_words_are_runs_of_letters_in_any_script():
         (b"", "", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "", "is empty"),
         (b"caf\xe9 noir", "", "not UTF-8 text: see byte 3"),
-        ("a b a b".encode("utf-16-le"), "", "UTF-16 with no byte-order mark"),
+        (b"a b a b\0", "", "holds NUL bytes"),
         (b"all words differ", "", "lower --min-count"),
         (b"a b a b", "--show c", "--show c: not in the text"),
     ],

@@ -236,3 +236,9 @@ def test_labels_of_two_types_are_compared_as_numbers(label, other):
         reference_labels=array([other, 7], other.dtype),
     )
     assert found.indices[found.valid].tolist() == [[1, 1, 0]]
+
+
+def test_more_pairs_than_can_be_numbered_are_refused():
+    points, labels = jax.ShapeDtypeStruct((70_000, 2), jnp.float32), jax.ShapeDtypeStruct((70_000,), jnp.int32)
+    with pytest.raises(ValueError, match=r"70,000 embeddings .* the limit is 2\*\*31"):
+        jax.eval_shape(lambda *x: accumax.mine_triplets(*x, accumax.hardest(4), margin=0.2, per=None), points, labels)

@@ -45,13 +45,15 @@ def step(w, x):
     return w - lax.pmean(grad, "data"), loss
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    ("check_vma", "axis_type"), [(True, AxisType.Explicit), (True, AxisType.Auto), (False, AxisType.Auto)]
+)
 @pytest.mark.parametrize("where", ["inside", "outside"])
-def test_a_step_under_shard_map(where, check_vma):
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
-    mapped = jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=check_vma)
-    split = mapped(accumax.microbatch(step, 1, 1)) if where == "inside" else accumax.microbatch(mapped(step), 1, 4)
-    compiled_pair(mapped(step), split, W, jax.device_put(X, NamedSharding(mesh, P("data"))))
+def test_a_step_under_shard_map(where, check_vma, axis_type):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
+        mapped = jax.shard_map(in_specs=(P(), P("data")), out_specs=P(), check_vma=check_vma)
+        split = mapped(accumax.microbatch(step, 1, 1)) if where == "inside" else accumax.microbatch(mapped(step), 1, 4)
+        compiled_pair(mapped(step), split, *jax.device_put((W, X), (P(), P("data"))))
 
 
 def test_a_step_under_pmap():
@@ -74,3 +76,14 @@ def test_a_jitted_step_keeps_its_out_shardings():
     whole = jax.jit(jax.grad(loss_fn), out_shardings=NamedSharding(mesh, P(None, "data")))
     x = jax.device_put(X, NamedSharding(mesh, P("data")))
     assert jax.jit(accumax.microbatch(whole, 1, 8))(W, x).sharding == whole(W, x).sharding
+
+
+def test_a_tied_table_takes_one_collective_for_each_microbatch():
+    def loss_fn(table, tokens):
+        hidden = lax.scan(lambda h, _: (jnp.tanh(h), None), table[tokens], length=2)[0]
+        return jax.nn.logsumexp(hidden @ table.T, axis=-1).mean()
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        args = jax.device_put((normal(0, 256, 16), jnp.zeros((16, 8), int)), (P(), P("data")))
+        program = Program(jax.jit(accumax.batch_grad(loss_fn, microbatch_size=4)).lower(*args).compile())
+    assert sum(x.elements >= 256 * 16 for x in program.executed("all-reduce", True)) == 4

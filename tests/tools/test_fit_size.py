@@ -107,7 +107,7 @@ def test_the_report_names_the_logits_and_only_remedies_that_are_not_in_use(in_ch
     line = rf"{512 if in_chunks else 2048}, 8000\]: [\d.]+ MiB, shaped like logits, made at .*test_fit_size.py:(\d+)"
     assert int(re.findall(line, report)[0]) - head.__code__.co_firstlineno in (1, 2)
     remedies = re.findall(r"\n- (\w+ \w+ \w+)", report)
-    assert remedies == ["Compute the logits"] * (not in_chunks) + ["Shard the parameters"]
+    assert remedies == ["Compute attention scores"] * (not in_chunks) + ["Shard the parameters"]
 
 
 def test_the_report_says_what_a_short_last_axis_costs_in_8_bits():
@@ -173,3 +173,19 @@ def test_bad_input(options, message):
 def test_a_size_that_does_not_divide_takes_no_more_memory_than_one_that_does(name, examples):
     at = lambda size, n: peak(USES[name](size), W, X.update(shape=(n, 512, 64)))
     assert at(33, examples) < 1.1 * at(32, 64)
+
+
+def test_the_report_says_where_max_array_bytes_finds_no_axis():
+    def loss_fn(w, x):
+        return jnp.sort(jnp.outer(x, w).ravel())[::7].sum()
+
+    build = lambda size: jax.jit(accumax.microbatch(jax.grad(loss_fn), 1, size, max_array_bytes="10kB"))
+    report = str(fit_size(build, jnp.ones(512), jnp.ones(256), sizes=[256], budget="1GB"))
+    assert re.search(r"Write \w+\[131072.* another way: it is above max_array_bytes", report)
+    assert "in tiles" not in report
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 10**20, "budget": "1GB"}, {"batch_size": 4, "budget": "1e400"}])
+def test_input_past_any_use_is_refused_at_once(options):
+    with pytest.raises(ValueError, match=r"limit of|2\*\*63"):
+        fit_size(USES["chunked"], W, X, **options)
