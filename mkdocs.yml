@@ -8,22 +8,20 @@ theme:
 
 nav:
   - index.md
+  - microbatch.md
   - tutorial.md
   - Guide:
-      - accumulation.md
-      - losses.md
-      - loops.md
       - making-it-fit.md
+      - losses.md
+      - accumulation.md
       - padding.md
       - hard-examples.md
       - optimizers.md
       - sparse-rows.md
       - flax.md
-      - equinox.md
       - devices.md
   - Look up:
       - troubleshooting.md
-      - glossary.md
       - recipes.md
       - coming-from.md
       - examples.md

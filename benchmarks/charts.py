@@ -9,6 +9,7 @@ BLUE, GREY = "#2563a8", "#777777"
 # A label, the start of a table's title, and the peer's row in it.
 HEADLINES = [
     ("Window of 8, vs optax.MultiSteps", "A window of 8", "optax.MultiSteps"),
+    ("The one line, vs optax.microbatch", "One Optax update of a transformer", "optax.microbatch"),
     ("Transformer update, vs optax.MultiSteps", "One update of a transformer", "optax.MultiSteps"),
     ("Transformer update, vs optax.microbatch", "One update of a transformer", "optax.microbatch"),
     ("Padded text, vs optax.microbatch", "3 updates of a transformer", "optax.microbatch"),
@@ -24,12 +25,8 @@ HEADLINES = [
 # A label, its row in the table of the language model, and its colour.
 STEPS = [
     ("Optax, with optax.microbatch", "optax.microbatch", GREY),
-    ("+ checkpoints placed by hand", "and jax.checkpoint around each layer", GREY),
-    ("+ an output layer tiled by hand", "and the output layer tiled by lax.map", GREY),
-    ("accumax, with remat=True", "and remat=True", BLUE),
-    ("+ the output layer in chunked", "and the output layer in chunked", BLUE),
-    ("+ 8-bit moments", "and 8-bit moments", BLUE),
-    ("+ bfloat16 weights and sum", "and a bfloat16 sum", BLUE),
+    ("accumax.microbatch, with max_array_bytes", "accumax.microbatch with max_array_bytes", BLUE),
+    ("make_step, bfloat16 weights and sum, 8-bit moments", "and bfloat16 weights and sum, 8-bit moments", BLUE),
 ]
 
 
@@ -58,9 +55,9 @@ def draw(page: str, folder: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(folder / "ratios.png", dpi=110)
 
-    peaks = [cell(page, "H100: a language model", row, "peak GiB") for _, row, _ in STEPS]
+    peaks = [cell(page, "H100: peak GiB of a textbook", row, "32,768 tokens") for _, row, _ in STEPS]
     figure = bars([x[0] for x in STEPS], peaks, [x[2] for x in STEPS], 0, "")
-    figure.axes[0].set(xlim=(0, 1.1 * max(peaks)), xlabel="peak GiB at 8,192 tokens a sequence, compiled for an H100")
+    figure.axes[0].set(xlim=(0, 1.1 * max(peaks)), xlabel="peak GiB at 32,768 tokens, compiled for an H100")
     figure.savefig(folder / "memory.png", dpi=110)
 
     figure = Figure((6, 3.4), layout="constrained")

@@ -43,7 +43,9 @@ def write_docs(results: dict[str, list[Table]]) -> None:
     page = DOCS / "benchmarks.md"
     text = page.read_text()
     for name, tables in results.items():
-        before, _, after = text.split(marker := f"<!-- {name} -->\n")
+        if (marker := f"<!-- {name} -->\n") not in text:
+            continue
+        before, _, after = text.split(marker)
         text = before + marker + "\n" + "\n".join(table.markdown() for table in tables) + "\n" + marker + after
     page.write_text(text)
     from benchmarks import charts

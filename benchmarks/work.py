@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from accumax._jaxpr.interpreter import trace
+from accumax._split.emitter import rerun
 from accumax._split.graph import Graph
-from accumax._split.passes import rerun
 from accumax._split.plan import Step, work
 from accumax._split.primitive import expand
 from benchmarks.harness import Tree

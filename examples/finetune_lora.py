@@ -43,6 +43,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         ", and optax is plain Optax",
     )
     parser.add_argument("--no-split", action="store_true", help="pad every sequence to --max-length, for comparison")
+    parser.add_argument(
+        "--max-array-bytes",
+        metavar="BYTES",
+        help="such as 32MiB: leave the output layer whole, and tile any larger array",
+    )
     parser.add_argument("--compare", action="store_true", help="first do the same with plain Optax, in another process")
     parser.memory_budget("how many sequences to differentiate at a time")
     parser.count("--rank", 8, "of each adapter")
@@ -107,7 +112,10 @@ def accumax_step(flags: argparse.Namespace, loss_fn: Callable[..., Array]) -> tu
     adamw = accumax.stochastic_rounding(accumax.adamw(rate, state_bits=8)) if is_small else accumax.adamw(rate)
     inner = optax.chain(accumax.clip_by_global_norm(1.0), adamw)
     tx = accumax.accumulate(inner, every_k=None, accumulator_dtype=jnp.bfloat16 if is_small else None)
-    fused = accumax.make_step(accumax.batch_grad(loss_fn, remat=True), tx)
+    try:
+        fused = accumax.make_step(accumax.batch_grad(loss_fn, remat=True, max_array_bytes=flags.max_array_bytes), tx)
+    except ValueError as error:
+        cli.fail(error)
 
     def step(params: optax.Params, state: optax.OptState, part: Sequences, frozen: Tensors, is_last: Array) -> tuple:
         # The window weighs each part by its real tokens, so its gradient is the mean over all of them.
@@ -157,7 +165,9 @@ def fine_tune(flags: argparse.Namespace, save: bool = True) -> Report:
         """One loss for each token."""
         weights, adapters = (params, {}) if flags.full else (frozen, unpacked(params))
         tokens = jax.lax.collapse(gpt2(config, weights, adapters, batch.tokens), 0, 2), batch.targets.ravel()
-        losses = (head if flags.plain else accumax.chunked(head, CHUNK))(weights["wte.weight"], tokens)
+        losses = (head if flags.plain or flags.max_array_bytes else accumax.chunked(head, CHUNK))(
+            weights["wte.weight"], tokens
+        )
         return losses.reshape(batch.targets.shape)
 
     tx, step = (optax_step if flags.plain else accumax_step)(flags, loss_fn)
@@ -176,8 +186,10 @@ def fine_tune(flags: argparse.Namespace, save: bool = True) -> Report:
             return [sequences.take(rows[i : i + size]) for i in range(0, len(rows), size)]
         return accumax.split_by_length(sequences.take(rows), sequences.mask[rows], max_tokens=size * length)
 
+    evaluate = jax.jit(accumax.microbatch(loss_fn, 1, None, max_array_bytes=flags.max_array_bytes))
+
     def perplexity(params: optax.Params) -> float:
-        total = sum((loss_fn(params, part, frozen) * part.mask).sum() for part in parts_of(held_out))
+        total = sum((evaluate(params, part, frozen) * part.mask).sum() for part in parts_of(held_out))
         return cli.finite(jnp.exp(total / sequences.mask[held_out].sum()))
 
     print(f"held-out perplexity before: {(before := perplexity(params)):.1f}")

@@ -129,7 +129,9 @@ def _reduction_of(name: str, form: Form, call: GradCall, study: Study, joined_by
     ((loss, _),) = study.results(lambda x: x.losses).values()
     # Parts are weighed as their losses are, which is right for a mean of the same things.
     is_mean = form.kind != "met" and (form.kind == "fixed" or form.divisor == loss.divisor or call.weights is not None)
-    if not (is_mean or call.options.coupled or has_statistics(study)):
+    # Beside `weights=`, examples that meet are all shown to the loss, whose metrics are then the whole batch's.
+    is_own_batch = call.options.coupled or has_statistics(study) or loss.kind == "met"
+    if not (is_mean or is_own_batch):
         raise ValueError(
             f"{name} is no sum, extreme or mean of what the loss is a mean of{at_line(form.meeting)}, so with "
             f"{joined_by} it would not be the whole batch's. Return the sums that it is computed from; or, for the "

@@ -18,7 +18,7 @@ from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
 
 _KEYWORDS = ("weights", "scores", "key", "select_key", "state")
-_RAGGED = ' A batch that cannot be cut, such as a graph, needs no microbatch_size; see "Graphs" in the recipes.'
+_RAGGED = ' A batch that cannot be cut, such as a graph, needs no microbatch_size; see the recipe "Graphs".'
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

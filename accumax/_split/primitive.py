@@ -20,9 +20,10 @@ from accumax._jaxpr.calls import Call, Scan, Trip, equations, has_effect, refs_o
 from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace
 from accumax._jaxpr.sinks import add_outputs
 from accumax._split.budget import choose_plan
+from accumax._split.emitter import rerun
 from accumax._split.graph import Graph
 from accumax._split.microbatches import Cut, Microbatches
-from accumax._split.passes import Runner, rerun
+from accumax._split.passes import Runner, run_and_add
 from accumax._split.tiles import in_tiles
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import dtype_of, is_inexact
@@ -174,7 +175,7 @@ def _expanded(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> Sequence[P
 def _unsplit(operands: Sequence[PyTree], jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
     """Return what the primitive computes, as plain JAX that any transformation understands."""
     args, sums = _apart(operands, split)
-    return [sums[i].plus(x) if i in sums else x for i, x in enumerate(run(Program.of(jaxpr), args))]
+    return run_and_add(Program.of(jaxpr), args, sums)
 
 
 def _types(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> tuple[list[PyTree], PyTree]:

@@ -1,8 +1,8 @@
 """`max_array_bytes`: the splitter again, inside a microbatch, around each array that is still too large.
 
 The largest arrays, and those of about their size, become *virtual*: they are never stored. A node that reads one and
-gives something smaller is an *exit*. Exits that follow each other closely form a *window*, together with the nodes
-between them and a copy of all that made their virtual operands. The window is split along the axis that takes the
+gives something smaller is an *exit*. Exits that follow each other closely form a *region*, together with the nodes
+between them and a copy of all that made their virtual operands. The region is split along the axis that takes the
 fewest passes. So a backward pass recomputes the attention scores, a tile at a time, instead of keeping them.
 """
 
@@ -18,10 +18,11 @@ from jax.extend.core import JaxprEqn, Var
 from accumax._jaxpr.interpreter import Program, as_shape
 from accumax._split.axes import PRODUCTS, RULES
 from accumax._split.budget import draw_whole
+from accumax._split.emitter import rerun
 from accumax._split.graph import LINKS, Graph, Node, Scope, Value
 from accumax._split.kinds import Kinds
 from accumax._split.microbatches import Cut, Microbatches
-from accumax._split.passes import Runner, rerun
+from accumax._split.passes import Runner
 from accumax._split.plan import VIEWS, Plan, Planner
 from accumax._split.scopes import Expand
 from accumax._util.mesh_axes import as_axes, device_count
@@ -30,7 +31,7 @@ from accumax._util.trees import PyTree
 
 _MAX_ROUNDS = 8  # Each takes on the next smaller arrays.
 _MAX_PASSES = 8
-_MAX_SHAPES = 3  # Of the virtual arrays of a window, whose axes are tried.
+_MAX_SHAPES = 3  # Of the virtual arrays of a region, whose axes are tried.
 
 
 def in_tiles(program: Program, limit: int, expand: Expand) -> Program:
@@ -91,7 +92,7 @@ def _source(node: Node) -> Value | None:
 
 
 @dataclasses.dataclass(eq=False)
-class _Window:
+class _Region:
     own: set[Node]  # The exits and the nodes between them, which it replaces.
     copies: set[Node]
 
@@ -101,7 +102,7 @@ class _Window:
 
 
 class _Round:
-    """Replaces the windows of one set of virtual values by loops over tiles."""
+    """Replaces the regions of one set of virtual values by loops over tiles."""
 
     def __init__(self, graph: Graph, virtual: set[Value], limit: int, expand: Expand) -> None:
         self._graph, self._virtual, self._limit, self._expand = graph, virtual, limit, expand
@@ -121,22 +122,22 @@ class _Round:
         """Return whether anything has changed."""
         nodes, changed = list(self._graph.nodes), False
         order = {node: (node.number, 0, 0) for node in nodes}
-        for windows, dependents in list(self._stretches()):
-            end = max(x.number for window in windows for x in window.own)
-            for window in windows:
-                if replacement := self._tiled(window):
+        for regions, dependents in list(self._stretches()):
+            end = max(x.number for region in regions for x in region.own)
+            for region in regions:
+                if replacement := self._tiled(region):
                     changed = True
                     # It runs where its last exit was, and whatever read an earlier one waits until then.
                     order |= {x: (end, 2, x.number) for x in dependents if x.number <= end and x in order}
-                    order = {x: place for x, place in order.items() if x not in window.own}
+                    order = {x: place for x, place in order.items() if x not in region.own}
                     order |= dict.fromkeys(replacement, (end, 1, 0))
         self._graph.nodes = sorted(order, key=order.__getitem__)
         self._graph.prune()
         return changed
 
-    def _stretches(self) -> Iterator[tuple[list[_Window], set[Node]]]:
-        """Yield the windows of each stretch of exits with no product or loop between them, and what depends on them."""
-        windows: list[_Window] = []
+    def _stretches(self) -> Iterator[tuple[list[_Region], set[Node]]]:
+        """Yield the regions of each stretch of exits with no product or loop between them, and what depends on them."""
+        regions: list[_Region] = []
         dependents: set[Node] = set()
         for node in self._graph.nodes:
             depends = any(x.node in dependents for x in node.operands)
@@ -146,37 +147,37 @@ class _Round:
                 and not self._virtual.issuperset(node.results)
             )
             # The sum over the tiles must have the layout of the sum that it will join.
-            is_exit |= node.name == "transpose" and any(node.operands[0].node in x.own for x in windows)
-            window = self._window_of(node, dependents) if is_exit else None
-            between = window.own.difference([node], *(x.own for x in windows)) if window else set()
+            is_exit |= node.name == "transpose" and any(node.operands[0].node in x.own for x in regions)
+            region = self._region_of(node, dependents) if is_exit else None
+            between = region.own.difference([node], *(x.own for x in regions)) if region else set()
             is_edge = (
                 depends
                 if node.scope.kind == "barrier"
                 else any(x.scope is not node.scope for x in itertools.islice(dependents, 1))
             )
             is_edge = is_edge or node.has_effect or (node.name in LINKS and node.scope.kind != "barrier")
-            if windows and (is_edge or any(x.name in PRODUCTS or x.name not in RULES for x in between)):
-                yield windows, dependents
-                windows, dependents, depends = [], set(), False
-                window = self._window_of(node, dependents) if is_exit else None
-            if window:
-                joined = [x for x in windows if self._share(x, window)]
+            if regions and (is_edge or any(x.name in PRODUCTS or x.name not in RULES for x in between)):
+                yield regions, dependents
+                regions, dependents, depends = [], set(), False
+                region = self._region_of(node, dependents) if is_exit else None
+            if region:
+                joined = [x for x in regions if self._share(x, region)]
                 own, copies = (
-                    window.own.union(*(x.own for x in joined)),
-                    window.copies.union(*(x.copies for x in joined)),
+                    region.own.union(*(x.own for x in joined)),
+                    region.copies.union(*(x.copies for x in joined)),
                 )
-                windows = [*(x for x in windows if x not in joined), _Window(own, copies)]
-            if window or depends:
+                regions = [*(x for x in regions if x not in joined), _Region(own, copies)]
+            if region or depends:
                 dependents.add(node)
-        if windows:
-            yield windows, dependents
+        if regions:
+            yield regions, dependents
 
-    def _share(self, first: _Window, second: _Window) -> bool:
+    def _share(self, first: _Region, second: _Region) -> bool:
         return bool(first.own & second.own) or any(
             x.results[0] not in self._cheap for x in first.copies & second.copies
         )
 
-    def _window_of(self, exit_: Node, dependents: Collection[Node]) -> _Window:
+    def _region_of(self, exit_: Node, dependents: Collection[Node]) -> _Region:
         """Return an exit with the nodes that lead to it from those before, and what makes their virtual operands."""
         own, copies, pending = {exit_}, set[Node](), list(exit_.operands)
         while pending:
@@ -185,23 +186,23 @@ class _Round:
             if (node := value.node) and node not in own and node not in copies and (is_copied or node in dependents):
                 (copies if is_copied else own).add(node)
                 pending += node.operands
-        return _Window(own, copies)
+        return _Region(own, copies)
 
-    def _tiled(self, window: _Window) -> list[Node] | None:
-        """Return the node that replaces a window, after any links that it needs; or None if no axis serves."""
-        last = max(window.own, key=lambda x: x.number)
-        made = {x for node in window.nodes for x in node.results}
+    def _tiled(self, region: _Region) -> list[Node] | None:
+        """Return the node that replaces a region, after any links that it needs; or None if no axis serves."""
+        last = max(region.own, key=lambda x: x.number)
+        made = {x for node in region.nodes for x in node.results}
         inputs = list(
-            dict.fromkeys(x for node in window.nodes for x in node.operands if x not in made and x.constant is None)
+            dict.fromkeys(x for node in region.nodes for x in node.operands if x not in made and x.constant is None)
         )
         outputs = [
             x
-            for node in window.nodes
-            if node in window.own
+            for node in region.nodes
+            if node in region.own
             for x in node.results
-            if x.outputs or not window.own.issuperset(x.readers)
+            if x.outputs or not region.own.issuperset(x.readers)
         ]
-        if not (found := self._plan(_as_program(window.nodes, inputs, outputs))):
+        if not (found := self._plan(_as_program(region.nodes, inputs, outputs))):
             return None
         links: list[Node] = []
         operands = [_brought_into(last.scope, x, links) for x in inputs]

@@ -1,5 +1,6 @@
-"""Every hint to the compiler. None changes a number; each keeps XLA from a choice that costs memory or time.
+"""The hints to the compiler that are not particular to one feature.
 
+None changes a number; each keeps XLA from a choice that costs memory or time.
 `tests/test_hints.py` has a test of the same name for each, which fails without it. Some fail only when compiled
 for an H100, by `make test-h100`.
 """

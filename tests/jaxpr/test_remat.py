@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import accumax
 from accumax import batch_grad
-from benchmarks import one_card, transformer
+from benchmarks import one_card, training, transformer
 from benchmarks.hlo import Program
 from benchmarks.language_model import LanguageModel
 from tests.helpers import ON_A_GPU, assert_close, compiled, dense, normal, on_a_cpu, peak, scratch
@@ -107,6 +107,20 @@ def test_the_peak_of_a_language_model(name, gib):
     (tx, step), dtype, _ = one_card.ways(model := LanguageModel(), 512)[name]
     args = model.shapes(dtype), jax.eval_shape(tx.init, model.shapes(dtype)), transformer.batch_shapes(8, 8192)
     assert peak(step, *args, donate=(0, 1)) < gib * 2**30
+
+
+@pytest.mark.counts
+@pytest.mark.skipif(not ON_A_GPU, reason="a CPU computes bfloat16 products in float32")
+def test_the_peak_of_a_textbook_model_at_32768_tokens():
+    model = LanguageModel(checkpoint=True, plain_attention=True)
+    (tx, step), params = (
+        training.decorated(training.stock_adamw(), 1, model.mean_loss, max_array_bytes="512MiB"),
+        model.shapes(),
+    )
+    assert (
+        peak(step, params, jax.eval_shape(tx.init, params), transformer.batch_shapes(8, 32_768), donate=(0, 1))
+        < 26.5 * 2**30
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 import accumax
 from accumax._jaxpr.calls import equations
 from accumax._jaxpr.interpreter import trace
+from accumax._split.emitter import rerun
 from accumax._split.graph import Graph
-from accumax._split.passes import rerun
 from accumax._split.primitive import expand
 from tests.helpers import assert_close, normal
 

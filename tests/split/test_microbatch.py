@@ -13,7 +13,7 @@ from flax.training import train_state
 from jax import lax
 
 import accumax
-from accumax._split import parts, passes
+from accumax._split import emitter, parts
 from accumax._split.microbatches import Cut, Microbatch
 from benchmarks import transformer
 from tests.helpers import ON_A_GPU, assert_close, assert_same_bits, needs_nnx, nnx, normal, peak, scratch
@@ -208,7 +208,7 @@ def test_other_generators_give_each_example_a_mask_of_its_own_that_a_checkpoint_
 @pytest.mark.parametrize("pool", [lambda h: h.max(axis=1), lambda h: jnp.maximum(h[:, 0], 0), lambda h: h - h.max()])
 def test_the_gradient_of_a_maximum_survives_a_pass_that_rounds_differently(pool, monkeypatch):
     """XLA may fuse a recomputation differently. Here every product that is emitted is a little larger than the last."""
-    factors, bind_part = (1 + 1e-6 * i for i in itertools.count()), passes.bind_part
+    factors, bind_part = (1 + 1e-6 * i for i in itertools.count()), emitter.bind_part
 
     def drifting(node, *args):
         return [x * next(factors) if node.name == "dot_general" else x for x in bind_part(node, *args)]
@@ -216,7 +216,7 @@ def test_the_gradient_of_a_maximum_survives_a_pass_that_rounds_differently(pool,
     def loss_fn(w, x):
         return jax.nn.logsumexp((z := pool(x @ w).reshape(len(x), -1)[:, :8]) @ z.T / 8)
 
-    monkeypatch.setattr(passes, "bind_part", drifting)
+    monkeypatch.setattr(emitter, "bind_part", drifting)
     assert_close(jax.jit(accumax.microbatch(jax.grad(loss_fn), 1, 2))(W, X), jax.grad(loss_fn)(W, X), 1e-2, 1e-3)
 
 
