@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import jax.numpy as jnp
+from jax.extend import source_info_util
 
 from accumax._jaxpr.calls import Trip
 from accumax._jaxpr.interpreter import Program, as_shape, bind, trace

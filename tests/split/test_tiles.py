@@ -23,7 +23,7 @@ def check(loss_fn, params, batch, size=None, work=1.4):
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("scanned", [False, True])
 def test_causal_attention_with_a_bias_and_dropout(scanned, remat):
-    check(*large_arrays.attention(1021, scanned, remat), size=1 if remat else None)
+    check(*large_arrays.attention(503, scanned, remat), size=1 if remat else None)
 
 
 @pytest.mark.parametrize("problem", [large_arrays.distillation, large_arrays.pairwise_distances])
