@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 from jax import lax
@@ -167,8 +167,5 @@ class Scan(NamedTuple):
 def _differentiable_scans() -> contextlib.AbstractContextManager[object]:
     """The scan of the flag `jax_scan3` has no reverse mode yet, so one that is rebuilt is of the old kind."""
     # JAX has no public context for this flag, and to update it would change it for every thread.
-    return (
-        jax.config._value_holders["jax_scan3"](False)
-        if jax.config.values.get("jax_scan3")
-        else contextlib.nullcontext()
-    )  # pyright: ignore[reportCallIssue]
+    flag: PyTree = jax.config._value_holders.get("jax_scan3")
+    return cast(PyTree, flag)(False) if flag is not None and flag.value else contextlib.nullcontext()

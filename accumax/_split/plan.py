@@ -224,8 +224,8 @@ class Planner:
             stage.steps.add(step)
             node = step.node
             operands, wants = [*node.operands, *node.controls], kinds.ways[node].operands if step.is_split else ()
-            for value, kind in zip(operands, (*wants, *(WHOLE,) * len(operands)), strict=False):
-                if source := step_for(value, kind, node):
+            for i, value in enumerate(operands):
+                if source := step_for(value, wants[i] if i < len(wants) else WHOLE, node):
                     pending.append(source)
                 elif value.constant is None:
                     stage.reads[value] = None
