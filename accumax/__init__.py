@@ -2,8 +2,8 @@
 
 from accumax import _moved as _moved
 from accumax._grad.batch_grad import batch_grad
+from accumax._grad.call import GradInfo
 from accumax._grad.chunked import chunked
-from accumax._grad.info import GradInfo
 from accumax._mining.masking import mask_hard_examples
 from accumax._mining.negatives import Negatives, hard_negatives
 from accumax._mining.pool import HardPool
@@ -14,9 +14,8 @@ from accumax._optim.adamw import adamw
 from accumax._optim.clipping import clip_by_global_norm, global_norm
 from accumax._optim.half_precision import master_weights, stochastic_rounding
 from accumax._optim.packed import Packed, pack
-from accumax._sparse.partition_tables import partition_tables
 from accumax._sparse.row_sparse import RowSparse
-from accumax._sparse.sparse_rows import sparse_rows
+from accumax._sparse.sparse_rows import partition_tables, sparse_rows
 from accumax._split.microbatch import microbatch
 from accumax._step.steps import apply_gradients, make_step
 from accumax._tools.check_exact import check_exact

@@ -3,7 +3,7 @@
 import sys
 import types
 
-from accumax._grad.info import GradInfo
+from accumax._grad.call import GradInfo
 from accumax._mining.masking import MaskHardExamplesState
 from accumax._mining.negatives import Negatives
 from accumax._mining.pool import HardPool

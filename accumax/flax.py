@@ -10,10 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from accumax._grad.batch_grad import batch_grad
-from accumax._grad.call import GradCall
+from accumax._grad.call import GradCall, GradFn, GradInfo
 from accumax._grad.destination import BatchMean
-from accumax._grad.grad_fn import BatchGrad, GradientFunction, gradient
-from accumax._grad.info import GradFn, GradInfo
+from accumax._grad.gradient import BatchGrad, GradientFunction, gradient
 from accumax._mining.pool import HardPool
 from accumax._optim.packed import Packed
 from accumax._sparse.gradients import OVERWRITE_WITH_GRADIENT

@@ -11,8 +11,7 @@ from flax.typing import PathParts
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
-from accumax._grad.call import GradCall, Options
-from accumax._grad.info import GradInfo
+from accumax._grad.call import GradCall, GradInfo, Options
 from accumax._jaxpr.calls import kind
 from accumax._jaxpr.flow import Facts, Flow, facts_of_leaves
 from accumax._jaxpr.interpreter import try_trace

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from jax.typing import DTypeLike
 
 from accumax._grad.aux_metrics import named_reductions
-from accumax._grad.call import MeanOver, Options
-from accumax._grad.grad_fn import BatchGrad
-from accumax._grad.info import GradFn
+from accumax._grad.call import GradFn, MeanOver, Options
+from accumax._grad.gradient import BatchGrad
 from accumax._mining.selectors import Selector, check_selector
-from accumax._util.amounts import optional_bytes
-from accumax._util.checks import check_choice, check_function, optional_count
+from accumax._util.checks import check_choice, check_function, optional_bytes, optional_count
 from accumax._util.dtypes import check_sum_dtype
 from accumax._util.mesh_axes import AxisName, as_axes
 from accumax._util.per_tensor import Mask

@@ -1,14 +1,15 @@
-"""What `batch_grad` was given, what its function was called with, and the check that the two go together."""
+"""What `batch_grad` was given, what its function was called with, and what that returns."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from accumax._mining.selectors import Selector
+from accumax._mining.selectors import Selection, Selector
 from accumax._util.averages import Reduction
 from accumax._util.leading_axis import batch_size, leading_size
 from accumax._util.mesh_axes import Axes, are_unbound
@@ -101,3 +102,26 @@ class GradCall:
                 "params holds the random streams or batch statistics of an NNX module, which cannot move on here: "
                 "every step would get the same dropout mask. Use accumax.flax.module_grad."
             )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GradInfo:
+    """What `batch_grad` found beside the gradient."""
+
+    loss: Array
+    """The weighted mean loss of the differentiated examples."""
+    weight: Array
+    """Their total weight, over every entry of the losses: ready for `accumulate`'s `weight=`."""
+    losses: Array | None
+    """The losses of each differentiated example, in the order of `selection.indices` if there is a selection.
+    Zeros for an example that has no weight or is not valid. None for a scalar loss."""
+    aux: PyTree
+    """With `has_aux`, the per-example aux of those same examples, and the metrics of the whole batch; else None."""
+    selection: Selection | None
+    """With `select`, the choice."""
+    state: PyTree
+    """With `has_state`, the new model state; else None."""
+
+
+GradFn: TypeAlias = Callable[..., tuple[PyTree, GradInfo]]

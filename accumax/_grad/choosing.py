@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from accumax._grad.devices import next_streams
 from accumax._grad.examples import Examples, has_weight, spread_weights
-from accumax._grad.loss import Inputs, Loss
-from accumax._grad.model_state import next_streams
+from accumax._grad.loss import Loss
 from accumax._grad.plan import Calls, Part
 from accumax._mining.selectors import Selection, run_selector
 from accumax._split.microbatches import Outputs
@@ -65,7 +65,7 @@ def _score(loss: Loss, examples: Examples, key: PyTree, state: PyTree) -> Array:
 
     def body(state: PyTree, part: Part) -> tuple[PyTree, Outputs]:
         def scores_of(batch: PyTree, weights: Array | None) -> tuple[Array, PyTree]:
-            losses, _, new_state = loss.forward(Inputs(batch, part.key, state))
+            losses, _, new_state = loss.forward(batch, part.key, state)
             weights, tokens = spread_weights(weights, losses), range(1, losses.ndim)
             # Multiplying and dividing by a weight would round, and so break ties and bounds.
             scores = average(weighted(losses, weights).sum(tokens), weights.sum(tokens)) if tokens else losses

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from accumax._grad.aux_metrics import has_examples_first
-from accumax._grad.devices import device_keys, on_each_device
+from accumax._grad.devices import device_keys, next_state, on_each_device, own_state, shared_state
 from accumax._grad.loss import key_argument
-from accumax._grad.model_state import next_state, own_state, shared_state
 from accumax._grad.refusals import check_repeatable, has_statistics
 from accumax._grad.study import Study
 from accumax._jaxpr.interpreter import trace

@@ -21,14 +21,6 @@ from accumax._util.trees import Path, PyTree, TreeDef, is_absent, with_static
 Arrays: TypeAlias = dict[Path, Array]
 
 
-class Inputs(NamedTuple):
-    """What differs from one call of the loss to the next."""
-
-    batch: PyTree
-    key: PyTree
-    state: PyTree
-
-
 class Result(NamedTuple):
     losses: Array  # In float32 or wider. One for each example or token, or a scalar.
     aux: PyTree
@@ -75,15 +67,13 @@ class Loss:
         """Return the same loss, but with no derivative by the parameters."""
         return dataclasses.replace(self, leaves=self.leaves | jax.lax.stop_gradient(self.trained))
 
-    def __call__(self, trained: Arrays, inputs: Inputs) -> Result:
+    def __call__(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         """Call the loss with `trained` in place of those parameters."""
         options = self.call.options
         # The loss gets containers of its own: NNX changes its state in place, and Equinox's can be used only once.
-        params, state = jax.tree.map(
-            lambda x: x, (self.treedef.unflatten((self.leaves | trained).values()), inputs.state)
-        )
-        keywords = key_argument(inputs.key) | ({"state": state} if options.has_state else {})
-        result = options.loss_fn(with_static(params, self.call.model), inputs.batch, *self.call.args, **keywords)
+        params, state = jax.tree.map(lambda x: x, (self.treedef.unflatten((self.leaves | trained).values()), state))
+        keywords = key_argument(key) | ({"state": state} if options.has_state else {})
+        result = options.loss_fn(with_static(params, self.call.model), batch, *self.call.args, **keywords)
         names = ["losses", *["aux"] * options.has_aux, *["state"] * options.has_state]
         parts = list(result) if isinstance(result, tuple) else [result]
         if len(parts) != len(names) or not hasattr(parts[0], "shape"):
@@ -92,19 +82,19 @@ class Loss:
                 f"has_state={options.has_state} it must return {', '.join(names)}, where losses is a scalar or a "
                 "per-example array."
             )
-        self._check_losses(parts[0], leading_size(inputs.batch))
+        self._check_losses(parts[0], leading_size(batch))
         return Result(widen(parts[0]), parts[1] if options.has_aux else None, parts[-1] if options.has_state else None)
 
     def study(self, batch: PyTree, key: PyTree, state: PyTree) -> Study:
         def result(batch: PyTree, trained: Sequence[Array], streams: PyTree) -> Result:
-            return self(dict(zip(self.trained, trained, strict=True)), Inputs(batch, *streams))
+            return self(dict(zip(self.trained, trained, strict=True)), batch, *streams)
 
         return Study(result, batch, list(self.trained.values()), (key, state))
 
-    def forward(self, inputs: Inputs) -> Result:
+    def forward(self, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         """Call the loss where no gradient is taken. A table that is sharded by rows is still not gathered."""
         sharded = {path: table for path, table in self.tables.items() if table.shard is not None}
-        return WithOffsets.of(lambda _, tables: self(tables, inputs), None, sharded).fn(None, None)[0]
+        return WithOffsets.of(lambda _, tables: self(tables, batch, key, state), None, sharded).fn(None, None)[0]
 
     def count(self, batch: PyTree) -> Array:
         """Return how many things the scalar loss of a batch is the mean of."""

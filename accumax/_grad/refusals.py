@@ -23,6 +23,11 @@ def has_statistics(study: Study) -> bool:
     return any(form.kind != "fixed" for form, _ in study.results(lambda x: x[-1]).values())
 
 
+def examples_meet(study: Study) -> bool:
+    forms = [form for form, _ in study.results(lambda x: x.losses).values()]
+    return has_statistics(study) or any(x.kind not in ("own", "fixed") or x.divisor is not None for x in forms)
+
+
 def check_loss(call: GradCall, study: Study) -> None:
     options, joined_by, losses = call.options, call.joined_by, study.types.losses
     if not losses.ndim and options.mean_over is None and (joined_by or not options.exact):

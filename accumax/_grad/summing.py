@@ -1,16 +1,17 @@
 """Differentiating one device's examples, and adding their gradient to the sums."""
 
 import functools
-from typing import NamedTuple
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from accumax._grad.call import GradInfo
 from accumax._grad.destination import Sums
+from accumax._grad.devices import next_state, shared_state
 from accumax._grad.examples import has_weight, spread_weights
-from accumax._grad.loss import Arrays, Inputs, Result
-from accumax._grad.model_state import next_state
+from accumax._grad.loss import Arrays, Result
 from accumax._grad.plan import Part, Plan
 from accumax._jaxpr.remat import with_checkpoints
 from accumax._jaxpr.run_if import run_if
@@ -27,52 +28,51 @@ from accumax._util.sums import Sum
 from accumax._util.trees import Path, PyTree
 from accumax._util.xla import tied_to
 
-
-class PerExample(NamedTuple):
-    """Zeros for an example of no weight."""
-
-    losses: Array | None
-    aux: dict[Path, PyTree]
+PerExample: TypeAlias = tuple[Array | None, dict[Path, PyTree]]
+"""The losses, and the per-example leaves of the aux. An example of no weight has zeros."""
 
 
-class PerCall(NamedTuple):
-    loss: Array  # Its share of the mean.
-    weight: Array
-    metrics: Arrays
+def sum_gradients(
+    plan: Plan, sums: Sums, key: PyTree, state: PyTree
+) -> tuple[dict[Path, Gradient], PerExample, GradInfo]:
+    """Return this device's sums and per-example results, and the rest of the info, on which all devices agree."""
 
-
-class Totals(NamedTuple):
-    """What the calls of the loss on one device gave."""
-
-    grads: dict[Path, Gradient]
-    per_example: PerExample
-    per_call: PerCall
-    state: PyTree
-
-
-def sum_gradients(plan: Plan, sums: Sums, key: PyTree, state: PyTree) -> Totals:
     def body(carry: tuple[Arrays, PyTree], part: Part) -> tuple[tuple[Arrays, PyTree], Outputs]:
         totals, state = carry
-        weight = jnp.where(
-            jnp.isnan(plan.weight), jnp.nan, plan.weight_of(part.batch, part.weights, part.microbatch.size)
-        )
+        weight = plan.weight_of(part.batch, part.weights, part.microbatch.size)
+        weight = jnp.where(jnp.isnan(plan.weight), jnp.nan, weight)  # A batch that is refused counts for nothing.
         own = sums._replace(totals=totals, seed=seed_of(sums.seed, part.microbatch.number))
         totals, rows, loss, result = _differentiate(plan, part, state, weight, own)
 
         aux, metrics = plan.aux.split(result.aux)
-        per_example = PerExample(result.losses if result.losses.ndim else None, aux)
+        per_example = result.losses if result.losses.ndim else None, aux
         if (weights := part.weights) is not None:
             per_example = jax.tree.map(lambda x: where_rows(has_weight(weights), jnp.asarray(x)), per_example)
             if plan.calls.has_stand_ins and plan.aux.counts_examples and part.microbatch.size > 1:
                 metrics = _weighted_metrics(plan, part, state, metrics, weights)
-        summary = jax.tree.map(lambda x: x[None], PerCall(loss, weight, metrics))
+        scalars = jax.tree.map(lambda x: x[None], (loss, weight, metrics))
         entries = {path: (x.ids, x.values) for path, x in rows.items()}
         state = next_state(result.state, state, _counts(plan, weight, result.losses))
-        return (totals, state), Outputs(per_example, (summary, entries))
+        return (totals, state), Outputs(per_example, (scalars, entries))
 
-    (totals, state), (per_example, (summaries, entries)) = plan.calls.scan(body, (sums.totals, state), key)
+    (totals, state), (per_example, (scalars, entries)) = plan.calls.scan(body, (sums.totals, state), key)
     rows = {path: RowSparse(x[0], x[1], len(plan.loss.leaves[path])) for path, x in entries.items()}
-    return Totals({**totals, **rows}, per_example, summaries, state)
+    return {**totals, **rows}, per_example, _pooled(plan, state, *scalars)
+
+
+def _pooled(plan: Plan, state: PyTree, losses: Array, weights: Array, metrics: Arrays) -> GradInfo:
+    """Combine each call's share of the loss, its weight and its metrics with those of the other devices."""
+    if plan.axes:
+        state = shared_state(state, plan.loss.call.state, weights.sum(), plan.weight, plan.axes)
+    # Gathering these few numbers leaves a call that closes no window with no all-reduce.
+    own = losses, weights, plan.aux.counted_once(metrics)
+    losses, weights, each = jax.tree.map(lambda x: gather_all(x, plan.axes), own)
+    loss, metrics = losses.sum(), plan.aux.reduce(each, weights, only_weighted=plan.calls.has_stand_ins)
+    if plan.is_lone_scalar:
+        metrics = {path: jnp.where((plan.weight != 0) | (loss != 0), x[0], metrics[path]) for path, x in each.items()}
+    else:
+        loss = jnp.where(jnp.isnan(plan.weight), jnp.nan, loss)
+    return GradInfo(loss, plan.weight, None, plan.aux.join(dict.fromkeys(plan.aux.reductions) | metrics), None, state)
 
 
 def _counts(plan: Plan, weight: Array, losses: Array) -> Array:
@@ -91,7 +91,7 @@ def _differentiate(
 
     def backward(batch: PyTree, weights: Array | None) -> tuple[Arrays, PyTree, Array, Result]:
         def result_of(dense: Arrays, tables: Arrays) -> Result:
-            call = functools.partial(plan.loss, inputs=Inputs(batch, part.key, state))
+            call = functools.partial(plan.loss, batch=batch, key=part.key, state=state)
             return with_checkpoints(call, dense | tables) if plan.loss.call.options.remat else call(dense | tables)
 
         loss = WithOffsets.of(result_of, dense, plan.loss.tables)
@@ -151,8 +151,8 @@ def _weighted_metrics(plan: Plan, part: Part, state: PyTree, metrics: Arrays, we
 
     def of_example(example: PyTree, number: Array) -> Arrays:
         key = jax.tree.map(lambda x: jax.random.fold_in(x, number), part.key)
-        alone = Inputs(jax.tree.map(lambda x: x[None], example), key, state)
-        return plan.aux.split(plan.loss.forward(alone).aux)[1]
+        alone = jax.tree.map(lambda x: x[None], example)
+        return plan.aux.split(plan.loss.forward(alone, key, state).aux)[1]
 
     def of_each(batch: PyTree, _: Array | None) -> Arrays:
         return jax.vmap(of_example)(*alike_along_rows((batch, jnp.arange(len(real), dtype=jnp.int32))))

@@ -12,7 +12,7 @@ from accumax._split.kinds import Kinds, labelled
 from accumax._split.microbatches import Cut
 from accumax._split.parts import has_indexed_bits
 from accumax._split.plan import MustClose, Plan, Planner, Step, activation_bytes, work
-from accumax._util.amounts import format_bytes
+from accumax._util.checks import format_bytes
 
 MAX_WHOLE_BYTES = 64 * 2**20  # What cannot be split simply runs whole, up to this much.
 MAX_WHOLE_SHARE = 1 / 4  # And beyond that, up to this share of the unsplit activations.

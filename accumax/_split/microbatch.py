@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array
 
 from accumax._split.primitive import Split, Staged, uses_refs
-from accumax._util.amounts import optional_bytes
-from accumax._util.checks import check_function, optional_count
+from accumax._util.checks import check_function, optional_bytes, optional_count
 from accumax._util.trees import Argument, PyTree, find_nodes, is_array, is_instance_of
 
 Arguments = ParamSpec("Arguments")

@@ -10,10 +10,9 @@ import optax
 from jax.typing import ArrayLike
 
 from accumax._grad.aux_metrics import reduction_at
-from accumax._grad.call import GradCall
+from accumax._grad.call import GradCall, GradFn, GradInfo
 from accumax._grad.destination import BatchMean, WindowSum
-from accumax._grad.grad_fn import BatchGrad, GradientFunction, gradient
-from accumax._grad.info import GradFn, GradInfo
+from accumax._grad.gradient import BatchGrad, GradientFunction, gradient
 from accumax._sparse.gradients import Gradients, refuse_overwritten
 from accumax._util.averages import Reduction
 from accumax._util.checks import check_function, checked_transform

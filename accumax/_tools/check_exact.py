@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from accumax._grad.call import GradCall
+from accumax._grad.call import GradCall, GradFn, GradInfo
 from accumax._grad.chunked import as_plain_call
 from accumax._grad.destination import BatchMean
 from accumax._grad.devices import pass_keys
 from accumax._grad.examples import Examples, spread_weights
-from accumax._grad.grad_fn import GradientFunction, gradient
-from accumax._grad.info import GradFn, GradInfo
-from accumax._grad.loss import Inputs, Loss
+from accumax._grad.gradient import GradientFunction, gradient
+from accumax._grad.loss import Loss
 from accumax._jaxpr.interpreter import trace
 from accumax._mining.selectors import Selection
 from accumax._sparse.row_sparse import RowSparse, is_sparse
@@ -141,7 +140,7 @@ class WholeBatch:
         def mean_loss(trained: list[Array]) -> tuple[Array, PyTree]:
             key = pass_keys(call.key, dataclasses.replace(call.options, axes=()))[1]
             key = key if call.options.exact else Microbatch(0, 0, examples.size, 1).own(key)
-            losses, aux, _ = loss(dict(zip(self.paths, trained, strict=True)), Inputs(examples.batch, key, call.state))
+            losses, aux, _ = loss(dict(zip(self.paths, trained, strict=True)), examples.batch, key, call.state)
             weights = spread_weights(examples.weights, losses)
             return average(weighted(losses, weights).sum(), weights.sum()), aux
 

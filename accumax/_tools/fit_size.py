@@ -13,8 +13,7 @@ import optax
 from accumax._optim.half_precision import MasterWeightsState
 from accumax._optim.quantized import Quantized, can_quantize, quantized_zeros
 from accumax._tools.memory import Intermediate, Memory, bytes_of, measure
-from accumax._util.amounts import format_bytes, parse_bytes
-from accumax._util.checks import check_function, static_count
+from accumax._util.checks import check_function, format_bytes, parse_bytes, static_count
 from accumax._util.protocol import states_that
 from accumax._util.trees import Argument, PyTree, nodes_of
 from accumax._window.state import AccumulateState

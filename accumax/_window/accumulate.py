@@ -14,7 +14,7 @@ from accumax._util.mesh_axes import AxisName, as_axes
 from accumax._util.replicas import Replicas
 from accumax._util.sharding import initializer
 from accumax._util.trees import PyTree
-from accumax._window.gate import Gate
+from accumax._window.inner import Gate
 from accumax._window.state import check_metrics
 from accumax._window.sums import Storage
 from accumax._window.window import Accumulation, EveryK, check_every_k, fixed_length

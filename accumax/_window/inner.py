@@ -1,9 +1,9 @@
-"""Calling the transformation inside a window or a step: for its updates, or for the parameters that they give."""
+"""Running the inner optimizer of a window: only on the call that closes it, and without copying anything."""
 
 import abc
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,51 @@ import optax
 from jax import Array
 
 from accumax._jaxpr.flow import Flow, facts_of_leaves
-from accumax._jaxpr.interpreter import try_trace
+from accumax._jaxpr.interpreter import trace, try_trace
 from accumax._jaxpr.run_if import run_if
-from accumax._sparse.gradients import Gradients
-from accumax._sparse.row_sparse import RowSparse, is_sparse, map_values, merged
+from accumax._sparse.gradients import Gradient, Gradients
+from accumax._sparse.row_sparse import RowSparse, distinct_rows, is_sparse, map_values, merged
 from accumax._util.checks import check_scalar, known
 from accumax._util.dtypes import is_usable_factor, scalar_as, widen
 from accumax._util.protocol import call_with_extras, check_injected_settings, states_that
-from accumax._util.sharding import match_type, match_types
-from accumax._util.trees import Argument, PyTree, is_absent, is_parameter, nodes_of
-from accumax._window.gate import Updates
+from accumax._util.sharding import match_type, match_types, same_type, zeros_of
+from accumax._util.trees import Argument, Path, PyTree, is_absent, is_parameter, nodes_of
+from accumax._util.xla import zero_if
 from accumax._window.state import AccumulateState
+
+Gate: TypeAlias = Literal["auto", "loop", "select"]
+Updates: TypeAlias = dict[Path, Gradient]
+Sums = TypeVar("Sums")
+Carry = TypeVar("Carry")
+
+
+def gated(
+    run: Array,
+    fn: Callable[[dict[Path, Sums], Carry], tuple[Updates, Carry, dict[Path, Sums]]],
+    sums: dict[Path, Sums],
+    carry: Carry,
+    gate: Gate,
+) -> tuple[Updates, Carry, dict[Path, Sums]]:
+    """Return `fn(sums, carry)`, which gives the updates, the next carry and the next sums, if `run`.
+
+    Otherwise return zeros, `carry` and `sums`. An update leaves the gate in the buffer of its own sum, which is the
+    sum's first leaf, if their types agree. That sum then means nothing.
+    """
+    traced = trace(fn, sums, carry)
+    types, fn = traced.types[0], traced.closure_converted()
+    reused = [path for path, x in types.items() if not is_sparse(x) and same_type(jax.tree.leaves(sums[path])[0], x)]
+
+    def body(old: tuple[Updates, Carry, dict[Path, Sums]]) -> tuple[Updates, Carry, dict[Path, Sums]]:
+        updates, carry, sums = fn(old[2], old[1])
+        for path in reused:
+            leaves, treedef = jax.tree.flatten(sums[path])
+            sums[path] = treedef.unflatten([updates.pop(path), *leaves[1:]])
+        return updates, carry, sums
+
+    zeros = {path: jax.tree.map(zeros_of, x) for path, x in types.items() if path not in reused}
+    updates, carry, sums = run_if(run, body, (zeros, carry, sums), select=gate == "select")
+    updates = {path: distinct_rows(x.ids, x.values, x.num_rows) if is_sparse(x) else x for path, x in updates.items()}
+    return updates | {path: zero_if(~run, jax.tree.leaves(sums[path])[0]) for path in reused}, carry, sums
 
 
 class Extras(NamedTuple):

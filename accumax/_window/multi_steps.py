@@ -27,8 +27,7 @@ from accumax._util.replicas import Replicas
 from accumax._util.sharding import initializer, match_type
 from accumax._util.trees import Argument, PyTree, is_absent
 from accumax._util.xla import zero_if
-from accumax._window.gate import Updates
-from accumax._window.inner import Extras, Use
+from accumax._window.inner import Extras, Updates, Use
 from accumax._window.state import AccumulateState, AnyTally, empty_tally, has_updated
 from accumax._window.sums import Storage
 from accumax._window.window import Accumulation, EveryK, OpenWindow, check_every_k, fixed_length

@@ -22,8 +22,7 @@ from accumax._util.protocol import check_inner_state
 from accumax._util.sharding import match_type
 from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
 from accumax._util.xla import zero_if
-from accumax._window.gate import Gate, Updates, gated
-from accumax._window.inner import Extras, Use, WindowUpdate
+from accumax._window.inner import Extras, Gate, Updates, Use, WindowUpdate, gated
 from accumax._window.state import (
     AccumulateState,
     AnyTally,

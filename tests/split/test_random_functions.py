@@ -25,8 +25,12 @@ def assert_is_unsplit(split, whole, *args):
     found, expected = (jax.jit(fn)(*args) for fn in (split, whole))
     try:
         assert_same(found, expected)
-    except (AssertionError, RuntimeWarning):  # XLA may round a value in two ways, and then not find its own maximum.
-        assert_same(found, whole(*args))
+    except (AssertionError, RuntimeWarning):
+        # A few functions magnify the rounding of float32. And XLA may round a value in two ways, and then not find its
+        # own maximum, which it does not do outside `jit`.
+        with jax.enable_x64():
+            args = jax.tree.map(lambda x: np.float64(x), args)
+            assert_same(jax.jit(split)(*args), whole(*args))
 
 
 @pytest.fixture(autouse=True)
