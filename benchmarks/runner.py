@@ -17,6 +17,23 @@ from benchmarks.harness import TINY, Table
 SUITES = ["splitting", "accumulation", "steps", "gradients", "mining", "optimizers", "compilation", "sparse", "tables"]
 SUITES += ["growth", "one_card", "ragged", "devices", "quality", "selection"]
 H100_SUITES = ["h100", "h100_memory", "h100_language_model", "h100_remat", "h100_devices"]
+# The manual leaves out these columns, and the tables whose titles start so. A run prints them all.
+MINOR_COLUMNS = ("spread ms", "compile s", "in all", "kernels outside loops", "largest constant", "copies", "loops")
+MINOR_COLUMNS += ("GFLOP", "calls", "compiles", "peak over by hand")
+MINOR_TABLES = (
+    "64 sequences through",
+    "One call that does not",
+    "All 10,000",
+    "InfoNCE on 256",
+    "mine_triplets on more",
+)
+MINOR_TABLES += (
+    "hard_negatives for",
+    "320 calls",
+    "A whole row-wise Adagrad step, 4,096 bags of 20, a",
+    "data x model",
+)
+MINOR_TABLES += ("The same, with a learning", "H100: 10,000 triplets", "H100: mining", "ZeRO-1")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -38,6 +55,15 @@ def machine() -> str:
     return f"{cpu}; JAX device {jax.devices()[0].device_kind}; Python {platform.python_version()}, {versions}"
 
 
+def for_the_manual(tables: list[Table]) -> str:
+    shown = (
+        Table(x.title, [{name: value for name, value in row.items() if name not in MINOR_COLUMNS} for row in x.rows])
+        for x in tables
+        if not x.title.startswith(MINOR_TABLES)
+    )
+    return "\n".join(table.markdown() for table in shown)
+
+
 def write_docs(results: dict[str, list[Table]]) -> None:
     """Replace what stands between each suite's two markers in the manual."""
     page = DOCS / "benchmarks.md"
@@ -46,7 +72,7 @@ def write_docs(results: dict[str, list[Table]]) -> None:
         if (marker := f"<!-- {name} -->\n") not in text:
             continue
         before, _, after = text.split(marker)
-        text = before + marker + "\n" + "\n".join(table.markdown() for table in tables) + "\n" + marker + after
+        text = before + marker + "\n" + for_the_manual(tables) + "\n" + marker + after
     page.write_text(text)
     from benchmarks import charts
 

@@ -195,13 +195,10 @@ class _Round:
         inputs = list(
             dict.fromkeys(x for node in region.nodes for x in node.operands if x not in made and x.constant is None)
         )
-        outputs = [
-            x
-            for node in region.nodes
-            if node in region.own
-            for x in node.results
-            if x.outputs or not region.own.issuperset(x.readers)
-        ]
+        # A later region may copy a node of this one, and then reads its operands too.
+        inner = {x for x in region.own if self._virtual.isdisjoint(x.results) and self._cheap.isdisjoint(x.results)}
+        results = (x for node in region.nodes if node in region.own for x in node.results)
+        outputs = [x for x in results if x.outputs or not inner.issuperset(x.readers)]
         if not (found := self._plan(_as_program(region.nodes, inputs, outputs))):
             return None
         links: list[Node] = []

@@ -15,7 +15,7 @@ from tests.helpers import normal
 
 N = 4
 KEY = jax.random.key(1)
-LABELS = np.array([2, 0, 3, 0])
+LABELS = np.int32([2, 0, 3, 0])
 
 
 @jax.custom_vjp

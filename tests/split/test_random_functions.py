@@ -11,7 +11,8 @@ from tests.split.functions import random_loss
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("programs")))
+    """In function 271, one region of tiles copies a node that another has replaced."""
+    metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("programs")), 271}))
 
 
 def assert_same(found, expected):
