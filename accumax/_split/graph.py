@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal as OneOf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from accumax._jaxpr.calls import Call, Scan, bodies, has_effect, is_librarys, kind, refs_of, within
 from accumax._jaxpr.interpreter import Atom, Program, run, shape_of, trace, type_of, users_line
+from accumax._split.axes import RULES
 from accumax._split.extremes import without_extreme
 from accumax._util.checks import is_traced
 from accumax._util.trees import PyTree
@@ -39,22 +40,21 @@ class Scope:
     def __post_init__(self) -> None:
         self.path: tuple[Scope, ...] = (*self.parent.path, self) if self.parent else ()  # From the outermost.
         self.trips: int = math.prod(x.options["length"] for x in (Scan.of(s.eqn) for s in self.path) if x)
+        self.controls: list[Value] = [x.index for x in self.path if x.index]
         self.is_control_flow: bool = any(x.kind in ("scan", "while", "cond") for x in self.path)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Value:
-    type: PyTree
-    scope: Scope
-    constant: PyTree = None
-    node: "Node | None" = None
-    readers: list["Node"] = dataclasses.field(default_factory=list)  # Once for each operand.
-    outputs: int = 0  # How often the program returns it.
+    __slots__ = ("constant", "nbytes", "node", "outputs", "readers", "scope", "shape", "size", "type")
 
-    def __post_init__(self) -> None:
-        self.shape: tuple[int, ...] = getattr(self.type, "shape", ())
+    def __init__(self, aval: PyTree, scope: Scope, constant: PyTree = None) -> None:
+        self.type, self.scope, self.constant = aval, scope, constant
+        self.shape: tuple[int, ...] = getattr(aval, "shape", ())
         self.size: int = math.prod(self.shape)
-        self.nbytes: int = self.size * self.type.dtype.itemsize if hasattr(self.type, "dtype") else 0
+        self.nbytes: int = self.size * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+        self.node: Node | None = None
+        self.readers: list[Node] = []  # Once for each operand.
+        self.outputs = 0  # How often the program returns it.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -71,7 +71,7 @@ class Node:
     function: Callable[[Sequence[PyTree]], Sequence[PyTree]] | None = None  # Runs in place of the equation.
 
     def __post_init__(self) -> None:
-        self.has_effect: bool = self.name not in LINKS and has_effect(self.eqn)
+        self.has_effect: bool = self.name not in LINKS and self.name not in RULES and has_effect(self.eqn)
 
     @property
     def line(self) -> str:
@@ -80,14 +80,13 @@ class Node:
     @property
     def controls(self) -> list[Value]:
         """The values that decide whether it runs."""
-        return [x.index for x in self.scope.path if x.index]
+        return self.scope.controls
 
 
-@dataclasses.dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     scope: Scope
     origin: JaxprEqn | None = None
-    name_stack: source_info_util.NameStack = dataclasses.field(default_factory=source_info_util.NameStack)
+    name_stack: source_info_util.NameStack = source_info_util.NameStack()
 
 
 class Graph:
@@ -139,13 +138,14 @@ class Graph:
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
         eqn, operands = without_extreme(eqn, operands)
-        name = kind(eqn)
+        if (name := kind(eqn)) in RULES:
+            return self._primitive(eqn, operands, at)
         if name == "optimization_barrier":
             return self._barrier(eqn, operands, [True] * len(operands), at)
         if (call := Call.of(eqn)) and call.split is None:
             operands = self._barrier(eqn, operands, call.held(len(operands)), at)
             origin = at.origin or (eqn if is_librarys(eqn) else None)
-            return self._inline(_placed(eqn, call), operands, dataclasses.replace(at, origin=origin))
+            return self._inline(_placed(eqn, call), operands, at._replace(origin=origin))
         if name in _CALLS and len(bodies(eqn)[0].inputs) == len(operands):
             return self._inline(bodies(eqn)[0], operands, at)
         if name == "custom_linear_solve":  # Its operands are the constants of four programs, and the right-hand side.
@@ -161,7 +161,10 @@ class Graph:
                 return self._cond(eqn, operands, at)
             if name == "shard_map" or call:
                 return self._region(eqn, "split" if call else "shard_map", operands, at)
-        return self._add(name, eqn, operands, [Value(type_of(x), at.scope) for x in eqn.outvars], at).results
+        return self._primitive(eqn, operands, at)
+
+    def _primitive(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
+        return self._add(kind(eqn), eqn, operands, [Value(type_of(x), at.scope) for x in eqn.outvars], at).results
 
     def _add(
         self, name: str, eqn: JaxprEqn, operands: list[Value], results: list[Value], at: _Place, position: int = 0
@@ -173,7 +176,7 @@ class Graph:
         return node
 
     def _open(self, scope_kind: ScopeKind, eqn: JaxprEqn, at: _Place, index: Value | None = None) -> _Place:
-        return dataclasses.replace(at, scope=Scope(scope_kind, eqn, at.scope, index))
+        return at._replace(scope=Scope(scope_kind, eqn, at.scope, index))
 
     def _enter(self, position: int, operand: Value, var: Var, inside: _Place) -> Value:
         result = Value(type_of(var), inside.scope)

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import bodies
 from accumax._jaxpr.remat import multiplications
-from accumax._split.axes import PRODUCTS
+from accumax._split.axes import PRODUCTS, RULES
 from accumax._split.graph import LINKS, Graph, Node, Value
 from accumax._split.kinds import WHOLE, Kind, Kinds, Way
 from accumax._split.microbatches import Cut
@@ -95,7 +94,7 @@ class Planner:
         if runs_layers or not any(isinstance(x, Cut) for x in way.results):
             return True
         is_layer = node.name in PRODUCTS and not all(x in cuts for x in node.operands)
-        return not (is_layer or node.name == "carry" or (node.name not in LINKS and bodies(node.eqn)))
+        return not (is_layer or node.name == "carry" or (node.name not in LINKS and node.name not in RULES))
 
     def _find_earliest(self) -> None:
         endless: list[Node] = []
@@ -263,7 +262,7 @@ class Planner:
             return False
         if value.scope.is_control_flow:
             return True
-        is_costly = node.name in (*PRODUCTS, "sort", "leave", "carry") or (node.name != "enter" and bodies(node.eqn))
+        is_costly = node.name in (*PRODUCTS, "sort") or (node.name != "enter" and node.name not in RULES)
         is_cheap = value not in self._from_examples and not is_costly and not node.name.startswith("reduce_")
         return value.size >= _TINY and (is_cheap or node.name in VIEWS)
 
@@ -287,4 +286,7 @@ def downstream(sources: Collection[Value]) -> set[Value]:
 
 def work(steps: Iterable[Step]) -> int:
     """Count the multiplications of some steps, over the whole batch."""
-    return sum(multiplications(x.node.eqn) * x.node.scope.trips for x in steps if x.node.name not in LINKS)
+    nodes = (
+        x.node for x in steps if x.node.name in PRODUCTS or (x.node.name not in RULES and x.node.name not in LINKS)
+    )
+    return sum(multiplications(x.eqn) * x.scope.trips for x in nodes)
