@@ -18,6 +18,9 @@ from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_
 
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
 
+in_a_window = jax.make_user_context(False)
+"""True while `make_step` calls a wrapper around a gradient function, whose result will join a window."""
+
 _KEYWORDS = ("weights", "scores", "key", "select_key", "state")
 _RAGGED = ' A batch that cannot be cut, such as a graph, needs no microbatch_size; see the recipe "Graphs".'
 
@@ -68,7 +71,7 @@ class GradCall:
                 f"grad_fn got {name}=, which is none of {', '.join(_KEYWORDS)}. To give it to the loss, write "
                 f"batch_grad(functools.partial(loss_fn, {name}=...)), or pass it by position after the batch."
             )
-        call = cls(options, model, batch, args, are_unbound(options.axes), **keywords)
+        call = cls(options, model, batch, args, are_unbound(options.axes), in_a_window=in_a_window.value, **keywords)
         call._check()
         return call
 

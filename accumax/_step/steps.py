@@ -10,7 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from accumax._grad.aux_metrics import reduction_at
-from accumax._grad.call import GradCall, GradFn, GradInfo
+from accumax._grad.call import GradCall, GradFn, GradInfo, in_a_window
 from accumax._grad.destination import BatchMean, WindowSum
 from accumax._grad.gradient import BatchGrad, GradientFunction, gradient
 from accumax._sparse.gradients import Gradients, refuse_overwritten
@@ -143,7 +143,8 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation) -> Step:
         update = Update(tx, opt_state, flush, dict(extra_args or {}), sizes)
         if isinstance(grad_fn, BatchGrad):
             return take_step(GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords), update)
-        grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
+        with in_a_window(bool(_windows(tx, opt_state))):
+            grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
         if not isinstance(info, GradInfo):
             raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
         return *apply_to_model(tx, grads, opt_state, params, update.extras(info, None)), info

@@ -140,6 +140,13 @@ def test_a_call_that_is_declared_a_batch_of_its_own_is_one(options):
     assert_close(in_a_window(batch_grad(loss_fn, mean_over="examples", **options), 1.0, X, **keywords)[0], 1.25)
 
 
+def test_a_window_sees_through_a_wrapper_around_the_gradient_function():
+    grad_fn = jax.jit(batch_grad(masked_mean))
+    grad_fn(0.5, jax.tree.map(lambda x: x[:4], MASKED))
+    with pytest.raises(ValueError, match="a window must know"):
+        in_a_window(grad_fn, 0.5, MASKED)
+
+
 def test_a_state_that_only_counts_does_not_declare_that():
     grad_fn = batch_grad(lambda w, x, state: (w * x.var(), state + 1), mean_over="examples", has_state=True)
     with pytest.raises(ValueError, match="meet at"):
