@@ -33,6 +33,7 @@ from accumax._jaxpr.calls import Call, Scan, Trip, refs_of
 from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, type_of
 from accumax._jaxpr.scatters import scattered_rows, scatters_rows
 from accumax._util.dtypes import is_narrow
+from accumax._util.mesh_axes import device_count
 from accumax._util.rounding import seed_of
 from accumax._util.sums import Sum, Term, zeros_for_sum
 
@@ -116,7 +117,8 @@ class _Forms:
         is_tied = any(is_looked_up) and not any(
             self._leads_on(x) for x, found in zip(eqn.invars, is_looked_up, strict=True) if not found
         )
-        return is_tied and not all(is_looked_up) and bool(type_of(eqn.outvars[0]).sharding.mesh.auto_axes)
+        mesh = type_of(eqn.outvars[0]).sharding.mesh
+        return is_tied and not all(is_looked_up) and device_count(mesh, mesh.auto_axes) > 1
 
     def _move_past(self, var: Var, terms: Sequence[Atom] = (), *, inside: bool = False) -> None:
         if self._readers[var] == 1:
