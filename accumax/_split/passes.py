@@ -145,9 +145,11 @@ class _Combined(NamedTuple):
     is_inner: bool
 
     def start(self) -> Array:
-        term = self.term
-        if self.given:
-            return self.given.total
+        # With the mesh of its terms in its type, an outer sink sees that it is a plain sum of them.
+        with on_own_mesh(self.term):
+            return self.given.total if self.given else self._neutral(self.term)
+
+    def _neutral(self, term: jax.ShapeDtypeStruct) -> Array:
         if self.kind != "sum":
             return match_type(jnp.full(term.shape, _extreme(term.dtype, lowest=self.kind == "max"), term.dtype), term)
         if term.sharding and term.sharding.spec.unreduced:  # Each device adds up its own terms.

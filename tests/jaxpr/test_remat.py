@@ -119,7 +119,7 @@ def test_the_peak_of_a_textbook_model_at_32768_tokens():
     )
     assert (
         peak(step, params, jax.eval_shape(tx.init, params), transformer.batch_shapes(8, 32_768), donate=(0, 1))
-        < 26.5 * 2**30
+        < 24.7 * 2**30
     )
 
 
