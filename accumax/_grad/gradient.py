@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -91,13 +91,14 @@ def gradient(call: GradCall, destination: Destination) -> tuple[PyTree, GradInfo
     grads, (losses, aux), info = on_each_device(on_device, options.axes, call.size, own, shared, stays_on_device)
 
     def gradient_of(path: Path, param: PyTree) -> PyTree:
+        grad = cast(PyTree, grads.get(path))
         if path not in grads:  # An integer leaf gets zeros of its own dtype, which Optax can add.
             return param if is_absent(param) else jnp.zeros_like(param)
         if OVERWRITE_WITH_GRADIENT in path:
-            return jnp.where(info.weight == 0, param, grads[path])
-        if is_sparse(grads[path]) or (destination.keeps_devices_apart and options.axes):
-            return grads[path]
-        return in_memory_of(with_spec(grads[path], typed_spec(param)), param)
+            return jnp.where(info.weight == 0, param, grad)
+        if is_sparse(grad) or (destination.keeps_devices_apart and options.axes):
+            return grad
+        return in_memory_of(with_spec(grad, typed_spec(param)), param)
 
     found = treedef.unflatten([gradient_of(*pair) for pair in leaves.items()])
     return found, dataclasses.replace(info, losses=losses, aux=with_leaves(info.aux, aux))
