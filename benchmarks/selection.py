@@ -34,7 +34,7 @@ def train(
         rows = jax.random.choice(keys[0], len(data["labels"]), (BATCH,), replace=False)
         batch = jax.tree.map(lambda x: x[rows], data)
         scores = None if baseline is None else loss_fn(carry[0], batch) - baseline[rows]
-        return step(*carry, batch, scores=scores, select_key=keys[1])[:2], None
+        return step(*carry, batch, scores=scores, select_key=select and keys[1])[:2], None
 
     return jax.lax.scan(advance, (params, tx.init(params)), jax.random.split(jax.random.key(seed), (steps, 2)))[0][0]
 

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import where_rows
 from accumax._util.mesh_axes import varying_axes
+from accumax._util.sharding import typed_spec, with_spec
 
 Tree = TypeVar("Tree")
 Key = TypeVar("Key")
@@ -82,7 +83,7 @@ def read_before_written(ids: Array, found: Array) -> tuple[Array, Array]:
         # The test is a quotient because that back end stores one. It would repeat anything cheaper in every kernel that
         # reads the ids, and keep all the rows in memory for that.
         never = 1 / (1 + jnp.abs(widen(found[(..., *[0] * (found.ndim - ids.ndim))]))) > 1
-        return jnp.where(never, jnp.zeros_like(ids), ids), found
+        return jnp.where(with_spec(never, typed_spec(ids), ids), jnp.zeros_like(ids), ids), found
 
     return lax.platform_dependent(ids, found, cpu=on_a_cpu, default=lambda *same: same)
 
