@@ -20,6 +20,7 @@ from accumax._split.kernels import kernel_groups
 from accumax._split.microbatches import Cut
 from accumax._util.dtypes import is_inexact
 from accumax._util.mesh_axes import as_axes, device_count
+from accumax._util.sharding import typed_spec
 
 Kind: TypeAlias = Literal["whole"] | Cut | Combination
 """What a microbatch has of a value: all of it, its own part, or one term of a sum, a maximum or a minimum."""
@@ -183,7 +184,9 @@ def _keeps_shards(value: Value, kind: Kind) -> bool:
     """Under explicit axes, a part must take as much from one device as from another."""
     if not isinstance(kind, Cut):
         return True
-    spec = value.type.sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
+    if value.type.sharding.mesh.empty:
+        return kind.outer > 0
+    spec = typed_spec(as_shape(value.type))
     return kind.outer > 0 and kind.outer % device_count(value.type.sharding.mesh, as_axes(spec[kind.axis])) == 0
 
 

@@ -249,3 +249,10 @@ mlir.register_lowering(split_p, mlir.lower_fun(_expanded, multiple_results=True)
 ad.primitive_jvps[split_p] = _jvp
 ad.primitive_transposes[split_p] = _transpose
 batching.fancy_primitive_batchers[split_p] = _batch
+
+
+# Newer versions of JAX rewrite some types, such as an unreduced gradient's, before they lower a program. A call that
+# takes or returns one is expanded then.
+vars(split_p).update(
+    is_high=lambda *types, jaxpr, split: any(x.is_high for x in (*types, *jaxpr.out_avals)), to_lojax=_expanded
+)

@@ -32,7 +32,7 @@ def typed_spec(x: Shaped) -> tuple[Hashable, ...]:
 
 
 def _entries(spec: P, ndim: int) -> tuple[Hashable, ...]:
-    return (*spec.update(reduced=frozenset(), unreduced=frozenset()), *[None] * ndim)[:ndim]
+    return (*getattr(spec, "partitions", spec), *[None] * ndim)[:ndim]
 
 
 def with_spec(x: Array, spec: Spec, like: Shaped | None = None) -> Array:
