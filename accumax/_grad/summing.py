@@ -121,7 +121,8 @@ def _differentiate(
 
     totals = {path: x if path in sums.totals else adding[path].scaled(x) for path, x in grads.items()}
     counts = _counts(plan, weight, result.losses)
-    factor = jnp.where(counts, factor, 0)
+    is_refused = jnp.isnan(plan.weight) & (not plan.is_lone_scalar)
+    factor = jnp.where(is_refused, jnp.nan, jnp.where(counts, factor, 0))
     rows = {path: weighted_rows(x, factor) for path, x in row_gradients(plan.loss.tables, *sites).items()}
     return totals, rows, jnp.where(counts, loss, 0), result
 

@@ -65,6 +65,12 @@ def test_a_negative_weight_makes_a_step_nan_or_is_skipped_by_a_window():
     assert (params, accumax.last_window(state).skipped) == (1, 1)
 
 
+def test_a_negative_weight_makes_the_rows_of_a_sparse_gradient_nan():
+    grad_fn = jax.jit(batch_grad(lambda table, ids: table[ids], sparse=True))
+    rows, _ = grad_fn(jnp.ones(3), jnp.arange(2), weights=jnp.array([2.0, -1.0]))
+    assert jnp.isnan(rows.to_dense()[0])
+
+
 def test_a_count_that_does_not_add_up_is_refused():
     grad_fn = batch_grad(lambda w, x: w * x.mean(), mean_over=lambda x: x.max(), microbatch_size=2, exact=False)
     assert jnp.isnan(jax.jit(grad_fn)(1.0, jnp.ones(4))[0])
