@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from accumax._grad.batch_grad import batch_grad
+from accumax._grad.batch_grad import BatchGrad, GradientFunction, batch_grad
 from accumax._grad.call import GradCall, GradFn, GradInfo
-from accumax._grad.destination import BatchMean
-from accumax._grad.gradient import BatchGrad, GradientFunction, gradient
+from accumax._grad.gradient import gradient
+from accumax._grad.summing import Destination
 from accumax._mining.pool import HardPool
 from accumax._optim.packed import Packed
 from accumax._sparse.gradients import OVERWRITE_WITH_GRADIENT
@@ -132,7 +132,7 @@ class _ModuleGrad(GradientFunction):
         from accumax._flax.modules import Objects, with_pure_call
 
         def differentiate(call: GradCall, objects: Objects) -> tuple[PyTree, GradInfo]:
-            grads, info = gradient(call, BatchMean(self.options.accumulator_dtype))
+            grads, info = gradient(call, Destination(self.options.accumulator_dtype))
             objects.update(info.state)
             return grads, dataclasses.replace(info, state=None)
 

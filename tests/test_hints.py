@@ -1,4 +1,4 @@
-"""A test for each hint in `accumax/_base/xla.py`, which fails without it on a CPU, for an H100, or both."""
+"""A test for each hint in `accumax/_util/xla.py`, which fails without it on a CPU, for an H100, or both."""
 
 import jax
 import jax.numpy as jnp

@@ -15,8 +15,9 @@ from accumax._grad.call import GradCall, GradInfo, Options
 from accumax._jaxpr.calls import kind
 from accumax._jaxpr.flow import Facts, Flow, facts_of_leaves
 from accumax._jaxpr.interpreter import try_trace
-from accumax._step.steps import Update, take_step
+from accumax._step.steps import take_step
 from accumax._util.trees import Argument, PyTree, describe_all
+from accumax._window.inner import Extras
 
 Result = TypeVar("Result")
 Address: TypeAlias = PathParts
@@ -218,8 +219,8 @@ def step_in_place(
         objects.update(info.state)
         return nnx.as_pure(grads), nnx.as_pure(nnx.state(module, optimizer.wrt))
 
-    update = Update(optimizer.tx, nnx.as_pure(optimizer.opt_state), flush, nnx.as_pure(dict(extra)), sizes)
-    params, opt_state, info = take_step(call, update, operands=operands)
+    extras = Extras(nnx.as_pure(dict(extra))).with_defaults(flush=flush)
+    params, opt_state, info = take_step(call, optimizer.tx, nnx.as_pure(optimizer.opt_state), extras, sizes, operands)
     nnx.update(module, params)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))
     optimizer.step[...] += 1

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._grad.call import GradCall
-from accumax._grad.refusals import has_statistics
 from accumax._grad.study import Study
 from accumax._split.forms import Form
 from accumax._split.graph import at_line
-from accumax._util.averages import REDUCTIONS, Reduction, reduce_metric
 from accumax._util.checks import check_choice, warn
 from accumax._util.leading_axis import batch_size, leading_size
+from accumax._util.sums import REDUCTIONS, Reduction, reduce_metric
 from accumax._util.trees import Path, PyTree, TreeDef, describe, describe_all, flatten_named, is_absent, prefixes
 
 _NOT_PER_EXAMPLE = (
@@ -54,16 +53,16 @@ class AuxLayout(NamedTuple):
         size, forms = leading_size(study.batch), study.results(lambda x: x.aux) if joined_by else {}
         reductions: dict[Path, Reduction | None] = dict.fromkeys(leaves)
         for path, x in ((path, x) for path, x in leaves.items() if not is_absent(x)):
-            name, (form, is_per_example) = describe(path, "aux"), forms.get(path, (Form(), False))
+            name, form = describe(path, "aux"), forms.get(path, Form())
             if how := reduction_at(named, path):
-                if is_per_example and form.kind == "own":
+                if form.is_per_example and form.kind == "own":
                     raise ValueError(
                         f"aux_reduction covers {name}, which is per-example. Reduce it over the examples in loss_fn, "
                         "or let aux_reduction name only the metrics."
                     )
             elif not jnp.ndim(x):
                 how = _reduction_of(name, form, call, study, joined_by) if forms and call.options.exact else "mean"
-            elif joined_by and size is not None and not has_examples_first(x, size, form, is_per_example):
+            elif joined_by and size is not None and not (jnp.shape(x)[0] == size and form.has_examples_first):
                 raise ValueError(
                     f"{name} has shape {jnp.shape(x)} for {size} examples. It is not per-example, so with {joined_by} "
                     f"nothing says how its values combine. {_NOT_PER_EXAMPLE}"
@@ -115,22 +114,17 @@ class AuxLayout(NamedTuple):
         return self.treedef.unflatten([leaves[path] for path in self.reductions])
 
 
-def has_examples_first(x: PyTree, size: int, form: Form, is_per_example: bool) -> bool:
-    """Tell a per-example array from a statistic, one of whose sizes happens to be the batch's."""
-    return jnp.shape(x)[:1] == (size,) and (is_per_example or form.kind == "fixed")
-
-
 def _reduction_of(name: str, form: Form, call: GradCall, study: Study, joined_by: str) -> Reduction:
     """Return how a scalar that `aux_reduction` does not name is combined."""
     if form.kind in ("max", "min"):
         return form.kind
-    if form.kind in ("total", "fixed") and form.degree == 1 and study.forms and study.forms.knows_degrees:
+    if form.kind in ("total", "fixed") and form.degree == 1 and study.knows_degrees:
         return "sum"
-    ((loss, _),) = study.results(lambda x: x.losses).values()
+    loss = study.form or Form()
     # Parts are weighed as their losses are, which is right for a mean of the same things.
     is_mean = form.kind != "met" and (form.kind == "fixed" or form.divisor == loss.divisor or call.weights is not None)
     # Beside `weights=`, examples that meet are all shown to the loss, whose metrics are then the whole batch's.
-    is_own_batch = call.options.coupled or has_statistics(study) or loss.kind == "met"
+    is_own_batch = call.options.coupled or study.has_statistics or loss.kind == "met"
     if not (is_mean or is_own_batch):
         raise ValueError(
             f"{name} is no sum, extreme or mean of what the loss is a mean of{at_line(form.meeting)}, so with "

@@ -1,18 +1,24 @@
 """`batch_grad`: the gradient of a batch's weighted mean loss, in microbatches, of all examples or of the chosen."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from jax.typing import DTypeLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from accumax._grad.aux_metrics import named_reductions
-from accumax._grad.call import GradFn, MeanOver, Options
-from accumax._grad.gradient import BatchGrad
+from accumax._grad.call import GradCall, GradFn, GradInfo, MeanOver, Options
+from accumax._grad.gradient import gradient
+from accumax._grad.summing import Destination
 from accumax._mining.selectors import Selector, check_selector
 from accumax._util.checks import check_choice, check_function, optional_bytes, optional_count
 from accumax._util.dtypes import check_sum_dtype
-from accumax._util.mesh_axes import AxisName, as_axes
 from accumax._util.per_tensor import Mask
-from accumax._util.trees import PyTree
+from accumax._util.sharding import AxisName, as_axes
+from accumax._util.trees import Argument, PyTree
+
+Result = TypeVar("Result")
 
 
 def batch_grad(
@@ -139,3 +145,42 @@ def batch_grad(
             accumulator_dtype=accumulator_dtype,
         )
     )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GradientFunction:
+    """A gradient function whose calls `make_step` and `check_exact` can look into."""
+
+    options: Options
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "__name__", "grad_fn")  # For `jax.jit` and `functools.wraps`, as a function has.
+
+    def with_call(
+        self,
+        use: Callable[[GradCall], Result],
+        params: PyTree,
+        batch: PyTree,
+        args: Sequence[Argument],
+        keywords: Mapping[str, Argument],
+    ) -> Result:
+        """Return `use(call)`, where `call` has a pure loss and a tree of parameters. Nothing is changed in place."""
+        return use(GradCall.of(self.options, params, batch, args, keywords))
+
+
+class BatchGrad(GradientFunction):
+    def __call__(
+        self,
+        params: PyTree,
+        batch: PyTree,
+        *args: Argument,
+        weights: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+        key: PyTree = None,
+        select_key: Array | None = None,
+        state: PyTree = None,
+        **unknown: Argument,
+    ) -> tuple[PyTree, GradInfo]:
+        keywords = {"weights": weights, "scores": scores, "key": key, "select_key": select_key, "state": state}
+        call = GradCall.of(self.options, params, batch, args, keywords | unknown)
+        return gradient(call, Destination(self.options.accumulator_dtype))

@@ -10,10 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from accumax._mining.selectors import Selection, Selector
-from accumax._util.averages import Reduction
 from accumax._util.leading_axis import batch_size, leading_size
-from accumax._util.mesh_axes import Axes, are_unbound
 from accumax._util.per_tensor import Mask
+from accumax._util.sharding import Axes, are_unbound
+from accumax._util.sums import Reduction
 from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_of
 
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]

@@ -1,20 +1,23 @@
 """Scoring a device's examples, and choosing among those of all devices."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from accumax._grad.call import GradInfo, Options
 from accumax._grad.devices import next_streams
 from accumax._grad.examples import Examples, has_weight, spread_weights
-from accumax._grad.loss import Loss
-from accumax._grad.plan import Calls, Part
-from accumax._mining.selectors import Selection, run_selector
-from accumax._split.microbatches import Outputs
-from accumax._util.averages import average, weighted
+from accumax._grad.plan import CallPlan
+from accumax._mining.selectors import Selection, Selector, run_selector
+from accumax._sparse.row_sparse import sum_over_devices
+from accumax._split.slicing import Outputs
 from accumax._util.leading_axis import take_rows, where_rows, whole_rows
-from accumax._util.mesh_axes import gather_all
+from accumax._util.sharding import gather_all
+from accumax._util.sums import average, weighted
 from accumax._util.trees import PyTree
 
 
@@ -22,32 +25,28 @@ class Choice(NamedTuple):
     """The examples that a device differentiates."""
 
     examples: Examples
-    selection: Selection | None = None  # Among the examples of all devices.
-    rows: Array | None = None  # Where each entry of the selection is in this device's batch.
-    is_own: Array | None = None  # Which entries are valid, and are on this device.
-    is_masked: bool = False  # The examples are all those of the batch, and only the chosen have weight.
-    has_diverged: Array | bool = False  # No score was finite.
+    selection: Selection  # Among the examples of all devices.
+    rows: Array  # Where each entry of the selection is in this device's batch.
+    is_own: Array  # Which entries are valid, and are on this device.
+    has_diverged: Array  # No score was finite.
 
-    def in_order(self, per_example: PyTree) -> PyTree:
-        """Put results in the order of the selection. Only a coupled loss gives them in the order of the batch."""
-        rows, is_own = self.rows, self.is_own
-        if rows is None or is_own is None or not self.is_masked:
-            return per_example
-        return jax.tree.map(lambda x: where_rows(is_own, take_rows(x, rows)), per_example)
+    def report(self, per_example: PyTree, info: GradInfo, options: Options) -> tuple[PyTree, GradInfo]:
+        """Return the per-example results of all devices, in the order of the selection, and the info with that."""
+        if options.coupled:  # The whole batch was differentiated, with weight only on the chosen.
+            per_example = jax.tree.map(lambda x: where_rows(self.is_own, take_rows(x, self.rows)), per_example)
+        if options.axes:  # A chosen example is zeros on every device but its own.
+            per_example = sum_over_devices(per_example, options.axes)
+        loss = jnp.where(self.has_diverged, jnp.nan, info.loss)
+        return per_example, dataclasses.replace(info, loss=loss, selection=self.selection)
 
 
-def choose(loss: Loss, examples: Examples, key: PyTree, state: PyTree) -> Choice:
-    """Return the examples that `select` chooses, or all of them."""
-    call, axes = loss.call, loss.call.options.axes
-    if call.options.select is None:
-        return Choice(examples)
-    scores = _score(loss, examples, key, state) if call.scores is None else jnp.asarray(call.scores)
-    scores, valid = jax.tree.map(
-        whole_rows, (scores, None if examples.weights is None else has_weight(examples.weights))
-    )
-    if axes:
-        scores, valid = jax.tree.map(lambda x: gather_all(x, axes), (scores, valid))
-    selection = run_selector(call.options.select, scores, valid, call.select_key)
+def choose(select: Selector, plan: CallPlan, key: PyTree, state: PyTree) -> Choice:
+    """Return the examples that `select` chooses, by the scores that were given or that the plan's calls give."""
+    call, axes, examples = plan.loss.call, plan.axes, plan.examples
+    scores = _score(plan, key, state) if call.scores is None else jnp.asarray(call.scores)
+    valid = None if examples.weights is None else has_weight(examples.weights)
+    scores, valid = jax.tree.map(lambda x: gather_all(whole_rows(x), axes), (scores, valid))
+    selection = run_selector(select, scores, valid, call.select_key)
     candidates = jnp.ones(scores.shape, bool) if valid is None else valid
     has_diverged = candidates.any() & ~jnp.any(candidates & jnp.isfinite(scores))
 
@@ -56,22 +55,22 @@ def choose(loss: Loss, examples: Examples, key: PyTree, state: PyTree) -> Choice
         rows -= lax.axis_index(axes).astype(rows.dtype) * examples.size
     is_own = selection.valid & (rows >= 0) & (rows < examples.size)
     chosen = (examples.masked if call.options.coupled else examples.chosen)(rows, is_own)
-    return Choice(chosen, selection, rows, is_own, call.options.coupled, has_diverged)
+    return Choice(chosen, selection, rows, is_own, has_diverged)
 
 
-def _score(loss: Loss, examples: Examples, key: PyTree, state: PyTree) -> Array:
+def _score(plan: CallPlan, key: PyTree, state: PyTree) -> Array:
     """Return each example's weighted mean loss."""
-    loss, options = loss.frozen(), loss.call.options
+    loss, exact = plan.loss.frozen(), plan.options.exact
 
-    def body(state: PyTree, part: Part) -> tuple[PyTree, Outputs]:
+    def body(state: PyTree, part: Examples, key: PyTree, _: ArrayLike) -> tuple[PyTree, Outputs]:
         def scores_of(batch: PyTree, weights: Array | None) -> tuple[Array, PyTree]:
-            losses, _, new_state = loss.forward(batch, part.key, state)
+            losses, _, new_state = loss.forward(batch, key, state)
             weights, tokens = spread_weights(weights, losses), range(1, losses.ndim)
             # Multiplying and dividing by a weight would round, and so break ties and bounds.
             scores = average(weighted(losses, weights).sum(tokens), weights.sum(tokens)) if tokens else losses
-            return scores, None if options.exact else new_state
+            return scores, None if exact else new_state
 
-        scores, new_state = part.run(scores_of)
-        return state if options.exact else next_streams(new_state, state), Outputs(scores)
+        scores, new_state = plan.run(scores_of, part)
+        return state if exact else next_streams(new_state, state), Outputs(scores)
 
-    return Calls.of(examples, options.scoring_size, options, options.coupled).scan(body, state, key)[1].per_example
+    return plan.scan(body, state, key)[1].per_example

@@ -7,21 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from accumax._grad.aux_metrics import has_examples_first
 from accumax._grad.devices import device_keys, next_state, on_each_device, own_state, shared_state
 from accumax._grad.loss import key_argument
-from accumax._grad.refusals import check_repeatable, has_statistics
+from accumax._grad.refusals import check_repeatable
 from accumax._grad.study import Study
 from accumax._jaxpr.interpreter import trace
 from accumax._split.forms import Form
 from accumax._split.graph import at_line
-from accumax._split.microbatch import call_split
-from accumax._split.microbatches import Microbatch, Microbatches, Outputs
+from accumax._split.microbatch import split_by_arguments
 from accumax._split.primitive import Split
+from accumax._split.slicing import Microbatch, Microbatches, Outputs
 from accumax._util.checks import check_choice, check_function, is_traced, static_count
 from accumax._util.dtypes import is_inexact, is_narrow, widen
 from accumax._util.leading_axis import batch_size
-from accumax._util.mesh_axes import AxisName, are_unbound, as_axes, vary
+from accumax._util.sharding import AxisName, are_unbound, as_axes, vary
 from accumax._util.trees import Argument, PyTree, describe, flatten_named, is_absent
 
 as_plain_call = jax.make_user_context(False)
@@ -88,15 +87,15 @@ def chunked(
             return with_state(params, batch, args, key, state)
 
         if axes or not exact:
-            study = Study(
-                lambda batch, _, streams: encode(batch, *streams), microbatches.first.of(batch), (), (key, state)
-            )
+            sample = microbatches.first.of(batch)
+            study = Study(lambda batch, _, streams: encode(batch, *streams), sample, (), (key, state))
             check_repeatable(study, params, axes, in_a_loop=microbatches.number > 1, on_all_devices=on_all_devices)
-            _check_outputs(
-                study, may_meet=not exact or not on_all_devices or has_statistics(study) or study.has_collectives
-            )
+            may_meet = not exact or not on_all_devices or study.has_statistics or study.has_collectives
+            _check_outputs(study, may_meet)
         if exact:
-            outputs, state = call_split(with_state, (params, batch, args, key, state), {}, {1: 0}, Split((), size))
+            outputs, state = split_by_arguments(
+                with_state, (params, batch, args, key, state), {}, {1: 0}, Split((), size)
+            )
         else:
             outputs, state = _one_after_another(encode, batch, key, state, microbatches)
         if axes and has_state:
@@ -122,13 +121,13 @@ def _check_outputs(study: Study, may_meet: bool) -> None:
     """Refuse outputs that cannot be joined from those of separate calls."""
     size, forms = batch_size(study.batch), study.results(lambda x: x[0])
     for path, x in flatten_named(study.types[0])[0].items():
-        name, (form, is_per_example) = describe(path, "The result of fn"), forms.get(path, (Form(), False))
-        if not is_absent(x) and not has_examples_first(x, size, form, is_per_example):
+        name, form = describe(path, "The result of fn"), forms.get(path, Form())
+        if not is_absent(x) and not (jnp.shape(x)[:1] == (size,) and form.has_examples_first):
             raise ValueError(
                 f"{name} has shape {jnp.shape(x)} for {size} examples, and is not per-example. Leave axis_name and "
                 "exact=False out; or, if it is the model's state, return (outputs, state), with has_state=True."
             )
-        if not may_meet and (form.kind not in ("own", "fixed") or form.divisor is not None):
+        if not (may_meet or form.is_separate):
             raise ValueError(
                 f"The examples of fn meet{at_line(form.meeting)}, and with axis_name each would see only those of its "
                 "own device. Leave axis_name out, or pass exact=False."

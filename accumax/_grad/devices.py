@@ -14,9 +14,8 @@ from jax.sharding import PartitionSpec as P
 from accumax._grad.call import Options
 from accumax._jaxpr.calls import equations
 from accumax._jaxpr.interpreter import Program
-from accumax._util.averages import average, weighted
 from accumax._util.dtypes import is_inexact, is_key, is_typed_key, widen
-from accumax._util.mesh_axes import (
+from accumax._util.sharding import (
     Axes,
     are_unbound,
     as_axes,
@@ -24,10 +23,13 @@ from accumax._util.mesh_axes import (
     device_count,
     gather_all,
     keep_axes,
+    match_type,
+    typed_spec,
     vary,
     varying_axes,
+    with_spec,
 )
-from accumax._util.sharding import match_type, typed_spec, with_spec
+from accumax._util.sums import average, weighted
 from accumax._util.trees import PyTree
 
 Own = TypeVar("Own")

@@ -8,17 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from accumax._split.microbatches import Microbatch, Microbatches
+from accumax._split.slicing import Microbatch, Microbatches
 from accumax._util.dtypes import is_inexact, widen
-from accumax._util.leading_axis import (
-    along_rows,
-    join_runs,
-    leading_size,
-    put_rows,
-    split_runs,
-    take_rows,
-    where_rows,
-)
+from accumax._util.leading_axis import along_rows, join_runs, leading_size, put_rows, split_runs, take_rows, where_rows
 from accumax._util.sharding import mesh_of
 from accumax._util.trees import PyTree
 from accumax._util.xla import sharded_like
@@ -47,6 +39,7 @@ class Examples:
     size: int
     weights: Array | None
     has_bad_weight: Array | bool = False  # Negative or not finite, even if that example was not chosen.
+    spare: PyTree = None  # Of a part of a batch: an example of the whole that can stand in for one of no weight.
 
     @classmethod
     def of(cls, batch: PyTree, weights: ArrayLike | None) -> "Examples":
@@ -77,9 +70,8 @@ class Examples:
         weights = widen(valid) if self.weights is None else where_rows(valid, take_rows(self.weights, rows))
         return dataclasses.replace(self, batch=jax.tree.map(take, self.batch), size=rows.size, weights=weights)
 
-    @functools.cached_property
-    def spare(self) -> PyTree:
-        """One example that has weight, if any has."""
+    def first_with_weight(self) -> PyTree:
+        """Return a batch of one example that has weight, if any has."""
         assert self.weights is not None
         first = jnp.argmax(has_weight(self.weights))[None]
         return jax.tree.map(lambda x: take_rows(x, first), self.batch)

@@ -15,7 +15,7 @@ from accumax._sparse.tables import Table
 from accumax._util.checks import check_scalar
 from accumax._util.dtypes import is_inexact, widen
 from accumax._util.leading_axis import batch_size, leading_size
-from accumax._util.mesh_axes import vary
+from accumax._util.sharding import vary
 from accumax._util.trees import Path, PyTree, TreeDef, is_absent, with_static
 
 Arrays: TypeAlias = dict[Path, Array]

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import equations, kind
-from accumax._jaxpr.flow import Facts, Flow, dtypes_on_the_way, facts_of_leaves
-from accumax._jaxpr.interpreter import Program, Traced, as_shape, trace, try_trace
+from accumax._jaxpr.calls import equations, is_opaque, kind
+from accumax._jaxpr.flow import NOTHING, Facts, Flow, facts_of_leaves
+from accumax._jaxpr.interpreter import Program, Traced, as_shape, trace, try_trace, type_of
 from accumax._split.forms import Form, Forms
 from accumax._split.graph import Node, Value
 from accumax._split.plan import downstream
 from accumax._util.leading_axis import leading_size
-from accumax._util.mesh_axes import Axes, as_axes
+from accumax._util.sharding import Axes, as_axes
 from accumax._util.trees import Path, PyTree, flatten_named
 
 _POOLING = ("psum", "pmax", "pmin", "all_gather")  # All devices get the same result from these.
@@ -45,11 +45,11 @@ class Study:
     @functools.cached_property
     def has_float16(self) -> bool:
         """Whether that is on the way from a parameter to the first result, and so on the way of its cotangent."""
+        if not self.traced:
+            return True
         trained = [frozenset([x.dtype]) for x in jax.tree.leaves(self.trained)]
         given = [*facts_of_leaves(self.batch), *trained, *facts_of_leaves(self.streams)]
-        return (
-            not self.traced or jnp.dtype(jnp.float16) in Flow(self.traced.program, given, dtypes_on_the_way).outputs[0]
-        )
+        return jnp.dtype(jnp.float16) in Flow(self.traced.program, given, _dtypes_on_the_way).outputs[0]
 
     @functools.cached_property
     def forms(self) -> Forms | None:
@@ -64,18 +64,35 @@ class Study:
         batch = jax.tree.map(lambda x: as_shape(jax.typeof(x)).update(shape=(times * len(x), *x.shape[1:])), self.batch)
         try:
             traced = trace(self.fn, batch, self.trained, self.streams)
-        except (
-            Exception
-        ):  # It has the size of its batch built in. The user's own assertion is as likely as JAX's error.
+        except Exception:  # It has the batch's size built in. The user's own assertion is as likely as JAX's error.
             return None
         return traced.program if jax.tree.structure(traced.types) == jax.tree.structure(self.types) else None
 
-    def results(self, part: Callable[[PyTree], PyTree]) -> dict[Path, tuple[Form, bool]]:
-        """Return the form of each leaf of a part of the results, and whether its leading axis is the examples."""
+    def results(self, part: Callable[[PyTree], PyTree]) -> dict[Path, Form]:
+        """Return the form of each leaf of a part of the results."""
         if not (self.traced and (forms := self.forms)):
             return {}
         leaves = flatten_named(part(self.traced.as_results(forms.graph.outputs)))[0]
-        return {path: (forms.of(x), forms.is_per_example(x)) for path, x in leaves.items() if isinstance(x, Value)}
+        return {path: forms.of_output(x) for path, x in leaves.items() if isinstance(x, Value)}
+
+    @property
+    def form(self) -> Form | None:
+        """Of the first result, such as the losses."""
+        return self.forms and self.forms.of_output(self.forms.graph.outputs[0])
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether the model state, which is the last result, follows the examples as BatchNorm's does."""
+        return any(form.kind != "fixed" for form in self.results(lambda x: x[-1]).values())
+
+    @property
+    def examples_meet(self) -> bool:
+        return self.has_statistics or not all(form.is_separate for form in self.results(lambda x: x[0]).values())
+
+    @property
+    def knows_degrees(self) -> bool:
+        """Whether a sum can be told from a mean."""
+        return self.forms is not None and self.forms.knows_degrees
 
     def repeated_draw(self, devices_only: bool) -> Node | None:
         """Return a draw for each example that every call would repeat, because its key is the same in all."""
@@ -123,3 +140,11 @@ class Study:
 
 class _Pooled(NamedTuple):
     axis: Hashable
+
+
+def _dtypes_on_the_way(eqn: JaxprEqn, dtypes: Facts) -> Facts:
+    """Collect the floating dtypes that a differentiable value passes through. A value that has none is a constant."""
+    results = {x.dtype for x in map(type_of, eqn.outvars) if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)}
+    if not dtypes or kind(eqn) == "stop_gradient" or not (results or eqn.effects):
+        return NOTHING
+    return dtypes | results | ({jnp.dtype(jnp.float16)} if is_opaque(eqn) else NOTHING)

@@ -9,12 +9,19 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.ref import AbstractRef
 
-from accumax._jaxpr.interpreter import Program, type_of
+from accumax._jaxpr.interpreter import Program, Rule, bind, run, type_of
 from accumax._util.checks import is_users_file
 from accumax._util.trees import PyTree
 from accumax._util.xla import behind_barrier
 
 Result = TypeVar("Result")
+
+PRODUCTS = ("dot_general", "conv_general_dilated")
+KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
+"""The primitives by which JAX makes an array of zeros from a scalar."""
+
+_CALLS = ("jit", "remat2", "RematTraced", "accumax_split", "call", "closed_call", "composite", "eval_jaxpr")
+_CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "CustomJVPTraced", "CustomVJPTraced")
 
 
 def kind(eqn: JaxprEqn) -> str:
@@ -31,6 +38,12 @@ def bodies(eqn: JaxprEqn) -> list[Program]:
     found = [x for setting in _settings(eqn).values() for x in (setting if type(setting) is tuple else [setting])]
     found = [x.jaxpr if isinstance(x, jax.stages.Traced) else x for x in found]
     return [Program.of(x) for x in found if isinstance(x, Jaxpr | ClosedJaxpr)]
+
+
+def called_body(eqn: JaxprEqn) -> Program | None:
+    """Return the program that a call of any kind runs on its operands. That leaves out a custom derivative."""
+    found = bodies(eqn) if kind(eqn) in _CALLS else []
+    return found[0] if found and len(found[0].inputs) == len(eqn.invars) else None
 
 
 def is_opaque(eqn: JaxprEqn) -> bool:
@@ -162,6 +175,15 @@ class Scan(NamedTuple):
         with _differentiable_scans():
             (last, carry), (stacked, each) = lax.scan(step, (start, given.carry), (xs, given.each), **self.options)
         return Trip([*last, *stacked], carry, each)
+
+
+def bind_through(rule: Rule, eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
+    """Run a call or a scan with `rule` for the equations of its body, and any other equation as it is."""
+    if call := Call.of(eqn):
+        return call.run(lambda x: run(call.body, x, rule), operands)
+    if scan := Scan.of(eqn):
+        return scan.run(lambda trip: Trip(run(scan.body, trip.values, rule)), Trip(operands)).values
+    return bind(eqn, operands)
 
 
 def _differentiable_scans() -> contextlib.AbstractContextManager[object]:

@@ -5,19 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from accumax._jaxpr.calls import Scan, bodies, is_opaque, kind, refs_of, within
-from accumax._jaxpr.interpreter import Atom, Program, type_of
+from accumax._jaxpr.calls import Scan, bodies, called_body, kind, refs_of, within
+from accumax._jaxpr.interpreter import Atom, Program
 
 Facts: TypeAlias = frozenset[Hashable]
 NOTHING: Facts = frozenset()
 
 Transfer: TypeAlias = Callable[[JaxprEqn, Facts], Facts]
 """From an equation, and the facts of all its operands together, to the facts of its results."""
-
-_CALLS = ("jit", "remat2", "RematTraced", "custom_jvp_call", "custom_vjp_call", "shard_map", "accumax_split")
 
 
 class Flow:
@@ -53,8 +50,8 @@ class Flow:
         return [read(x) for x in program.outputs]
 
     def _results(self, eqn: JaxprEqn, operands: list[Facts]) -> list[Facts]:
-        if kind(eqn) in _CALLS:
-            return self._follow(bodies(eqn)[0], operands)
+        if body := bodies(eqn)[0] if kind(eqn) == "shard_map" else called_body(eqn):
+            return self._follow(body, operands)
         if kind(eqn) == "cond":
             branches = [self._follow(body, operands[1:]) for body in bodies(eqn)]
             return [operands[0].union(*facts) for facts in zip(*branches, strict=True)]
@@ -78,11 +75,3 @@ class Flow:
 def facts_of_leaves(tree: object, *facts: Hashable) -> list[Facts]:
     """Return the same facts for each leaf of an argument."""
     return [frozenset(facts)] * len(jax.tree.leaves(tree))
-
-
-def dtypes_on_the_way(eqn: JaxprEqn, dtypes: Facts) -> Facts:
-    """Collect the floating dtypes that a differentiable value passes through. A value that has none is a constant."""
-    results = {x.dtype for x in map(type_of, eqn.outvars) if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)}
-    if not dtypes or kind(eqn) == "stop_gradient" or not (results or eqn.effects):
-        return NOTHING
-    return dtypes | results | ({jnp.dtype(jnp.float16)} if is_opaque(eqn) else NOTHING)

@@ -113,11 +113,15 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Traced:
     return Traced(program, jax.tree.structure(traced[1]).unflatten(map(shape_of, program.outputs)))
 
 
+READS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+"""What tracing raises for a function that reads the values of its arguments, as one may outside `jit`."""
+
+
 def try_trace(fn: Callable[..., PyTree], *args: PyTree) -> Traced | None:
-    """Return None for a function that reads the values of its arguments, as one may outside `jit`."""
+    """Return None for a function that reads values."""
     try:
         return trace(fn, *args)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+    except READS_VALUES:
         return None
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from accumax._jaxpr.calls import Call, Scan, Trip, bodies, has_effect, kind, refs_of, within
+from accumax._jaxpr.calls import PRODUCTS, Call, Scan, Trip, bodies, has_effect, kind, refs_of, within
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
 from accumax._util.trees import PyTree
 
@@ -31,9 +31,8 @@ def with_checkpoints(fn: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
     values: dict[Var, PyTree] = {**program.constants, **dict(zip(program.inputs, jax.tree.leaves(params), strict=True))}
     for segment in plan_segments(program, alone):
         eqns = program.eqns[segment.start : segment.stop]
-        inputs = list(
-            dict.fromkeys(var for eqn in eqns for var in eqn.invars if isinstance(var, Var) and var in values)
-        )
+        read = dict.fromkeys(var for eqn in eqns for var in eqn.invars if isinstance(var, Var))
+        inputs = [var for var in read if var in values]
         outputs = [var for eqn in eqns for var in eqn.outvars if last_read.get(var, -1) >= segment.stop]
         compute = functools.partial(run, Program(inputs, eqns, outputs, {}))
         if segment.start not in alone and segment.stop < len(program.eqns):
@@ -49,9 +48,8 @@ def _flatten(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
     if not (scan := Scan.of(eqn)) or _has_checkpoint(scan.body):
         return bind(eqn, operands)
     # A loop already keeps XLA from merging the recomputation with the forward pass, unless it is unrolled.
-    checkpoint = functools.partial(
-        jax.checkpoint, prevent_cse=scan.options["unroll"] != 1 or scan.options["length"] <= 1
-    )
+    is_unrolled = scan.options["unroll"] != 1 or scan.options["length"] <= 1
+    checkpoint = functools.partial(jax.checkpoint, prevent_cse=is_unrolled)
     return scan.run(lambda trip: Trip(_in_one_checkpoint(scan.body, trip.values, checkpoint)), Trip(operands)).values
 
 
@@ -63,9 +61,8 @@ def _in_one_checkpoint(body: Program, args: Sequence[PyTree], checkpoint: Callab
     if any(eqn.outvars or refs_of(eqn) for eqn in effects):
         return with_checkpoints(functools.partial(run, body), args)
     shown = list(dict.fromkeys(x for eqn in effects for x in eqn.invars if isinstance(x, Var)))
-    pure = Program(
-        body.inputs, [eqn for eqn in body.eqns if eqn not in effects], [*shown, *body.outputs], body.constants
-    )
+    others = [eqn for eqn in body.eqns if eqn not in effects]
+    pure = Program(body.inputs, others, [*shown, *body.outputs], body.constants)
     outputs = checkpoint(functools.partial(run, pure))(args)
     run(Program(shown, effects, [], {}), outputs[: len(shown)])
     return outputs[len(shown) :]
@@ -100,7 +97,7 @@ _MAX_PLACES = 1024  # The search is quadratic in the places that it considers.
 _CAPS = 32
 _NEARLY = 1.15
 # XLA stores the results of these. It fuses most others into their readers, so those count for a quarter.
-_STORED = ("dot_general", "conv_general_dilated", "gather")
+_STORED = (*PRODUCTS, "gather")
 
 
 class _Plan(NamedTuple):
@@ -190,14 +187,10 @@ def multiplications(eqn: JaxprEqn) -> int:
     """Count those of the matrix products and convolutions in an equation. A loop's body counts once."""
 
     def count(eqn: JaxprEqn) -> int:
-        if eqn.primitive.name == "dot_general":
-            terms = math.prod(type_of(eqn.invars[0]).shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
-        elif eqn.primitive.name == "conv_general_dilated":
-            terms = math.prod(
-                type_of(eqn.invars[1]).shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:]
-            )
-        else:
+        if eqn.primitive.name not in PRODUCTS:
             return 0
-        return terms * math.prod(type_of(eqn.outvars[0]).shape)
+        numbers, (left, right) = eqn.params["dimension_numbers"], (type_of(x).shape for x in eqn.invars)
+        shape, summed = (left, numbers[0][0]) if eqn.primitive.name == "dot_general" else (right, numbers.rhs_spec[1:])
+        return math.prod(shape[axis] for axis in summed) * math.prod(type_of(eqn.outvars[0]).shape)
 
     return sum(map(count, within(eqn)))

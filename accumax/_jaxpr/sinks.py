@@ -29,12 +29,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from accumax._jaxpr.calls import Call, Scan, Trip, refs_of
+from accumax._jaxpr.calls import KEEP_ZEROS, Call, Scan, Trip, refs_of
 from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, type_of
 from accumax._jaxpr.scatters import scattered_rows, scatters_rows
-from accumax._util.dtypes import is_narrow
-from accumax._util.mesh_axes import device_count
+from accumax._util.dtypes import casts_only_round, is_narrow
 from accumax._util.rounding import seed_of
+from accumax._util.sharding import device_count
 from accumax._util.sums import Sum, Term, zeros_for_sum
 
 MAX_TRIPS, MIN_BYTES = 256, 2**20
@@ -78,7 +78,7 @@ class _Forms:
         self._zeros: set[Var] = set()
         self._scattered: set[Var] = set()
         for eqn in program.eqns:
-            if eqn.primitive.name in _KEEP_ZEROS and self.is_zero(eqn.invars[0]):
+            if eqn.primitive.name in KEEP_ZEROS and self.is_zero(eqn.invars[0]):
                 self._zeros.add(eqn.outvars[0])
             elif _is_sum_of_operands(eqn):
                 if any(map(self._leads_on, eqn.invars)) and not self._is_reduced_together(eqn):
@@ -142,17 +142,12 @@ class _Forms:
             self._move_past(var, inside=True)
 
 
-_KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
-
-
 def _is_sum_of_operands(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ("add", "add_any", "convert_element_type", "copy", "sharding_constraint"):
         return False
     types = [type_of(x) for x in (*eqn.invars, *eqn.outvars)]
-    # A cast to 8 bits or to an integer, or from a complex number, is more than rounding.
-    only_rounds = all(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 for x in types)
     are_alike = all((x.shape, x.sharding) == (types[0].shape, types[0].sharding) for x in types)
-    return are_alike and (only_rounds or eqn.primitive.name != "convert_element_type")
+    return are_alike and (casts_only_round(x.dtype for x in types) or eqn.primitive.name != "convert_element_type")
 
 
 class _Adder:
@@ -236,9 +231,8 @@ class _Adder:
 
         def added(total: Array, index: Sequence[Array]) -> Array:
             if not index:
-                return old._replace(total=total, seed=seed_of(old.seed, *sink.trip) if is_narrow(total) else 0).plus(
-                    term
-                )
+                seed = seed_of(old.seed, *sink.trip) if is_narrow(total) else 0
+                return old._replace(total=total, seed=seed).plus(term)
             part = lax.dynamic_index_in_dim(total, index[0], keepdims=False, allow_negative_indices=False)
             part = added(part, index[1:])
             return lax.dynamic_update_index_in_dim(total, part, index[0], 0, allow_negative_indices=False)

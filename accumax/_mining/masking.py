@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from accumax._mining.selectors import Selector, check_selector, run_selector
 from accumax._sparse.gradients import Gradients
-from accumax._util.averages import average, weighted
 from accumax._util.dtypes import is_inexact
 from accumax._util.leading_axis import take_rows
 from accumax._util.protocol import Traits
+from accumax._util.sums import average, weighted
 from accumax._util.trees import Argument, PyTree, describe, is_absent
 
 

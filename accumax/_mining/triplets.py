@@ -16,10 +16,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._mining.selectors import Selector, TopK, best_of, fixed_top_k
-from accumax._util.averages import power_of_two_near
 from accumax._util.checks import check_choice, check_number
 from accumax._util.dtypes import Scalar, scalar_as, wide, widen
 from accumax._util.leading_axis import where_rows, whole_rows
+from accumax._util.sums import power_of_two_near
 
 Distance = Literal["euclidean", "squared", "cosine"]
 

@@ -9,18 +9,18 @@ from jax.typing import ArrayLike
 from accumax._optim.elementwise import (
     Formula,
     OptimizerCall,
+    ScalarOrScheduleTree,
+    Setting,
     check_scaling,
     moment_dtype,
     schedule_count,
     schedule_state,
 )
-from accumax._optim.settings import ScalarOrScheduleTree, Setting
 from accumax._util.checks import check_not_negative
 from accumax._util.dtypes import Scalar, abs_squared, check_full_precision, scalar_as
 from accumax._util.leading_axis import along_rows
-from accumax._util.mesh_axes import vary, varying_axes
 from accumax._util.per_tensor import is_packed
-from accumax._util.sharding import full_on, initializer, placement
+from accumax._util.sharding import full_on, initializer, placement, vary, varying_axes
 from accumax._util.trees import Argument, PyTree, boxed_like, find_nodes, sharded_by_rows
 
 

@@ -13,13 +13,14 @@ from accumax._optim.elementwise import (
     Formula,
     Moment,
     OptimizerCall,
+    ScalarOrScheduleTree,
+    Setting,
     check_scaling,
     moment_dtype,
     schedule_count,
     schedule_state,
 )
 from accumax._optim.quantized import can_quantize, quantized_zeros
-from accumax._optim.settings import ScalarOrScheduleTree, Setting
 from accumax._util.checks import check_not_negative, check_number, require_params
 from accumax._util.dtypes import Scalar, abs_squared, check_full_precision, check_storage_dtype, scalar_as, scalar_dtype
 from accumax._util.per_tensor import Mask

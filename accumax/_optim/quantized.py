@@ -16,16 +16,19 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from accumax._util.dtypes import dtype_of
-from accumax._util.mesh_axes import as_axes, device_count, vary, varying_axes
 from accumax._util.rounding import power_of_two_below
 from accumax._util.sharding import (
     AnyMesh,
+    as_axes,
+    device_count,
     explicit_sharding,
     full_on,
     match_type,
     mesh_of,
     placement,
     typed_spec,
+    vary,
+    varying_axes,
     with_spec,
 )
 from accumax._util.trees import PyTree

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from accumax._sparse.row_sparse import RowSparse, is_row, is_sparse
-from accumax._util.averages import weighted
 from accumax._util.checks import check_state_fits
 from accumax._util.dtypes import dtype_of, is_inexact
-from accumax._util.sums import Rows, Term
+from accumax._util.sums import Rows, Term, weighted
 from accumax._util.trees import Path, PyTree, arrays_of, describe, flatten_named, is_absent
 
 Gradient: TypeAlias = Array | RowSparse

@@ -10,12 +10,11 @@ from jax import Array
 
 from accumax._sparse.gradients import Gradient, Gradients, Leaf, as_term, weighted_rows
 from accumax._sparse.row_sparse import RowSparse, distinct_rows, is_sparse, map_values, merged_sum
-from accumax._util.averages import average
 from accumax._util.checks import check_count, check_state_fits, is_traced, static_count
 from accumax._util.leading_axis import put_rows
 from accumax._util.per_tensor import find_tables
 from accumax._util.replicas import Replicas
-from accumax._util.sums import Sum
+from accumax._util.sums import Sum, average
 from accumax._util.trees import Path, PyTree, describe, describe_all, flatten_named
 
 

@@ -15,8 +15,7 @@ from accumax._util.checks import static_count
 from accumax._util.dtypes import is_inexact, wide, widen
 from accumax._util.grouping import group_by_sorting, group_quickly
 from accumax._util.leading_axis import put_rows, take_rows, whole_rows
-from accumax._util.mesh_axes import Axes, gather_all
-from accumax._util.sharding import explicit_sharding, typed_spec
+from accumax._util.sharding import Axes, explicit_sharding, gather_all, typed_spec
 from accumax._util.trees import PyTree
 
 _MAX_ID = np.iinfo(np.int32).max

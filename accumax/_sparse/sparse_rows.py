@@ -16,13 +16,13 @@ from accumax._jaxpr.interpreter import trace
 from accumax._sparse.cpu_tiles import gather, in_tiles_on_a_cpu
 from accumax._sparse.gradients import Gradients, Leaf
 from accumax._sparse.row_sparse import RowSparse, distinct_rows, is_row, is_sparse, merged
-from accumax._util.averages import weighted
 from accumax._util.checks import checked_transform
 from accumax._util.dtypes import dtype_of
 from accumax._util.leading_axis import put_rows, whole_rows
 from accumax._util.per_tensor import Mask, find_tables
 from accumax._util.protocol import states_that
 from accumax._util.sharding import initializer, match_type
+from accumax._util.sums import weighted
 from accumax._util.trees import Argument, Path, PyTree, describe, describe_all, flatten_named, is_absent
 
 
@@ -70,7 +70,7 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
         grads = Gradients(updates, params)
         tables, given = grads.map(lambda leaf: _merged_table(leaf, made_dense)), grads.map(lambda leaf: leaf.grad)
         stored, state_def = jax.tree.flatten(state)
-        owners = row_owners(inner, state, grads, tables) if tables else [None] * len(stored)
+        owners = _row_owners(inner, state, grads, tables) if tables else [None] * len(stored)
         weights = {leaf.path: leaf.param for leaf in grads}
         places = {path: [i for i, owner in enumerate(owners) if owner == path] for path in tables}
 
@@ -88,7 +88,7 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
             for path, x in tables.items()
         }
         if tables:
-            check_size_is_unread(
+            _check_size_is_unread(
                 lambda sizes: run({path: touched[path].resized(n) for path, n in sizes.items()}), tables
             )
         changes, results = run(touched)
@@ -152,7 +152,7 @@ class _Owner:
         self.table = table
 
 
-def row_owners(
+def _row_owners(
     inner: optax.GradientTransformation, state: optax.OptState, grads: Gradients, tables: Mapping[Path, RowSparse]
 ) -> list[Path | None]:
     """Return, for each leaf of the state, the table whose rows it holds, if any."""
@@ -196,7 +196,9 @@ def row_owners(
     return owners
 
 
-def check_size_is_unread(update_with: Callable[[Mapping[Path, int]], PyTree], tables: Mapping[Path, RowSparse]) -> None:
+def _check_size_is_unread(
+    update_with: Callable[[Mapping[Path, int]], PyTree], tables: Mapping[Path, RowSparse]
+) -> None:
     """Refuse an optimizer that reads how many rows it got, as a mean over them or a mask on shapes does.
 
     It gets a row for each id, padding included, and not the table. `update_with` runs it on any numbers of rows. Its

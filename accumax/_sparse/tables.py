@@ -13,14 +13,13 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from accumax._jaxpr.calls import Call, bodies, kind
+from accumax._jaxpr.calls import PRODUCTS, Call, bodies, kind
 from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, trace, type_of, users_line
 from accumax._jaxpr.scatters import sets_rows, with_rows_set
-from accumax._split.axes import PRODUCTS, Factor, groups, shapes
+from accumax._split.axes import Factor, groups, shapes
 from accumax._split.parts import resized
 from accumax._util.leading_axis import take_rows, where_rows
-from accumax._util.mesh_axes import Axes, as_axes, device_count
-from accumax._util.sharding import on_current_mesh, on_own_mesh, typed_spec
+from accumax._util.sharding import Axes, as_axes, device_count, on_current_mesh, on_own_mesh, typed_spec
 from accumax._util.trees import Path, PyTree, describe
 
 

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.interpreter import Atom, type_of
-from accumax._util.mesh_axes import as_axes
+from accumax._util.sharding import as_axes
 
 Combination: TypeAlias = Literal["sum", "max", "min"]
 Shape: TypeAlias = tuple[int, ...]
@@ -249,7 +249,6 @@ def _cudnn_attention(eqn: JaxprEqn) -> Iterator[Group]:
         )
 
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
     convert_element_type copy cos cosh cospi digamma div empty eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma

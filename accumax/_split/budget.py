@@ -9,9 +9,9 @@ from jax.extend.core import JaxprEqn
 from accumax._jaxpr.interpreter import Program
 from accumax._split.graph import LINKS, Graph, Node, Value, at_line
 from accumax._split.kinds import Kinds, labelled
-from accumax._split.microbatches import Cut
 from accumax._split.parts import has_indexed_bits
 from accumax._split.plan import MustClose, Plan, Planner, Step, activation_bytes, work
+from accumax._split.slicing import Cut
 from accumax._util.checks import format_bytes
 
 MAX_WHOLE_BYTES = 64 * 2**20  # What cannot be split simply runs whole, up to this much.
@@ -45,32 +45,32 @@ def _within_budget(
     small = small_bytes(seeds, activations, share)
     draw_whole(graph, kinds, small if folds_keys else math.inf)
     unsplit = work(Step(x, False) for x in graph.nodes)
-    reason, first = "", meeting
     for runs_layers in (False, True):
         planner = Planner(graph, kinds, seeds, small, runs_layers)
-        first = meeting or planner.first_meeting()
-        if planner.passes > MAX_PASSES:
+        plan, cause = planner.plan() if planner.passes <= MAX_PASSES else None, None
+        if plan is None:
             reason = f"would take {planner.passes} passes over the microbatches"
-            continue
-        plan = planner.plan()
-        times = sum(work(x.steps) for x in plan.stages) / max(unsplit, 1)
-        whole = [x for x in plan.whole_values() if x in kinds.cuts and not x.outputs]
-        if times > MAX_WORK:
+        elif (times := sum(work(x.steps) for x in plan.stages) / max(unsplit, 1)) > MAX_WORK:
             reason = f"would take {times:.1f} times the multiplications"
-        elif (kept := activation_bytes(whole)) > max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations):
+        elif (kept := _kept_whole(plan, kinds)) > max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations):
             reason = f"would keep {format_bytes(kept)} of them whole"
             stuck = [x for x in kinds.stuck if x.name not in LINKS]
-            first = meeting or max(stuck, key=lambda x: max(y.nbytes for y in x.operands), default=first)
+            cause = max(stuck, key=lambda x: max(y.nbytes for y in x.operands), default=None)
         else:
             return plan
-    if activations > MAX_WHOLE_BYTES:
-        raise ValueError(
-            f"The examples of the batch meet{at_line(first)}, as they do in many layers of BatchNorm, or of experts "
-            f"that sort all tokens. The activations are {format_bytes(activations)}, and to split them exactly "
-            f"{reason}. Use a layer that treats each example by itself, such as GroupNorm; or make each microbatch a "
-            "batch of its own, with accumax.batch_grad(exact=False)."
-        )
+        if runs_layers and activations > MAX_WHOLE_BYTES:
+            raise ValueError(
+                f"The examples of the batch meet{at_line(meeting or cause or planner.first_meeting())}, as they do in "
+                "many layers of BatchNorm, or of experts that sort all tokens. The activations are "
+                f"{format_bytes(activations)}, and to split them exactly {reason}. Use a layer that treats each "
+                "example by itself, such as GroupNorm; or make each microbatch a batch of its own, with "
+                "accumax.batch_grad(exact=False)."
+            )
     return None
+
+
+def _kept_whole(plan: Plan, kinds: Kinds) -> int:
+    return activation_bytes(x for x in plan.whole_values() if x in kinds.cuts and not x.outputs)
 
 
 def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:

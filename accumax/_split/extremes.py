@@ -14,6 +14,8 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from accumax._util.trees import PyTree
 
+_SAME_ELEMENTS = ("reshape", "broadcast_in_dim", "stop_gradient")
+
 
 class _IsExtreme:
     """Stands in for a primitive, and is run as the two that it replaces."""
@@ -31,11 +33,7 @@ def without_extreme(eqn: JaxprEqn, operands: Sequence[PyTree]) -> tuple[JaxprEqn
     """Return an equation and its operands, the values of a graph, rewritten if it is such a comparison."""
     for i, (x, extreme) in enumerate([operands, operands[::-1]] if eqn.primitive.name == "eq" else []):
         shape, node = extreme.shape, extreme.node
-        while (
-            node
-            and node.name in ("reshape", "broadcast_in_dim", "stop_gradient")
-            and node.operands[0].size == extreme.size
-        ):
+        while node and node.name in _SAME_ELEMENTS and node.operands[0].size == extreme.size:
             node = node.operands[0].node
         if not (node and x in node.operands and jnp.issubdtype(x.type.dtype, jnp.floating)):
             continue
@@ -46,8 +44,6 @@ def without_extreme(eqn: JaxprEqn, operands: Sequence[PyTree]) -> tuple[JaxprEqn
         if node.name in ("reduce_max", "reduce_min"):
             axes = tuple(node.eqn.params["axes"])
             if not shape or shape == tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)):
-                settings = {"axes": axes, "is_max": node.name == "reduce_max"}
-                return eqn.replace(primitive=cast(Primitive, _IsExtreme()), invars=[eqn.invars[i]], params=settings), [
-                    x
-                ]
+                primitive, settings = cast(Primitive, _IsExtreme()), {"axes": axes, "is_max": node.name == "reduce_max"}
+                return eqn.replace(primitive=primitive, invars=[eqn.invars[i]], params=settings), [x]
     return eqn, list(operands)

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
+from accumax._jaxpr.calls import PRODUCTS
 from accumax._jaxpr.interpreter import Program, as_shape, shape_of
-from accumax._split.axes import PRODUCTS
 from accumax._split.graph import LINKS, Graph, Node, Value, is_zero
 from accumax._split.kinds import labelled
-from accumax._split.microbatches import Cut
+from accumax._split.slicing import Cut
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import is_inexact
 from accumax._util.leading_axis import explicit_row_devices
@@ -33,6 +33,17 @@ class Form(NamedTuple):
     data: frozenset[Hashable] = frozenset()  # Of an untrained value: the inputs it reads, and the ids it looks for.
     divisor: frozenset[Hashable] | None = None  # The `data` of the count that it has been divided by.
     meeting: Node | None = None
+    is_per_example: bool = False  # Of an output: its leading axis is known to be the examples.
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether each example's part of it is the same in any batch."""
+        return self.kind in ("fixed", "own") and self.divisor is None
+
+    @property
+    def has_examples_first(self) -> bool:
+        """Of an output as long as the batch: whether it is per-example, and not a statistic that has that size."""
+        return self.is_per_example or self.kind == "fixed"
 
     @property
     def is_count(self) -> bool:
@@ -69,20 +80,18 @@ class Forms:
             if before == self._forms:
                 break
 
-    def of(self, value: Value) -> Form:
-        return self._forms.get(value) or Form(degree=self._degrees.get(value, 0))
+    def of_output(self, value: Value) -> Form:
+        return self._of(value)._replace(is_per_example=self.kinds.cuts.get(value) == self._cut)
 
-    def is_per_example(self, value: Value) -> bool:
-        """Return whether the leading axis of a value is known to be the examples."""
-        return self.kinds.cuts.get(value) == self._cut
+    def _of(self, value: Value) -> Form:
+        return self._forms.get(value) or Form(degree=self._degrees.get(value, 0))
 
     def _of_results(self, node: Node) -> Form:
         way, met = self.kinds.ways.get(node), Form("met", None, True, meeting=node)
         kinds = way.operands if way else ["whole"] * len(node.operands)
         # On the first sweep, what a loop carries back is not known yet. A zero fits any form.
-        known = {
-            i: self.of(x) for i, x in enumerate(node.operands) if not (is_zero(x) or (x.node and x not in self._forms))
-        }
+        operands = {i: x for i, x in enumerate(node.operands) if not (x.node and x not in self._forms)}
+        known = {i: self._of(x) for i, x in operands.items() if not is_zero(x)}
         if found := next((x for x in known.values() if x.kind == "met"), None):
             return found
         if any(x.kind == "own" and self.kinds.cuts.get(node.operands[i]) != kinds[i] for i, x in known.items()):
@@ -128,13 +137,11 @@ def _computed(node: Node, known: Mapping[int, Form]) -> Form | None:
         return None if any(x.kind == "total" for x in choosers) else functools.reduce(_multiplied, choosers, form)
     if name == "div" and (count := known.get(1)) and count.is_count:
         return _multiplied(known.get(0, Form()), Form(degree=None, divisor=count.data))
-    if name in ("mul", *PRODUCTS) or (
-        name == "div" and 1 in known and known[1].kind != "total" and known[1].divisor is None
-    ):
+    if name in ("mul", *PRODUCTS) or (name == "div" and 1 in known and known[1].is_separate):
         if name == "div" and known[1].degree:
             forms[-1] = known[1]._replace(degree=-known[1].degree)
         return functools.reduce(_multiplied, forms, Form())
-    if all(x.kind in ("fixed", "own") and x.divisor is None for x in forms):
+    if all(x.is_separate for x in forms):
         # The constants of arithmetic on indices may grow with the batch, to no effect on a mean.
         grows = any(x.degree != 0 for i, x in known.items() if is_inexact(as_shape(node.operands[i].type)))
         degrees = {x.degree for x in forms if name == "max" and x.degree} or {None if grows else 0}

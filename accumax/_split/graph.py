@@ -16,7 +16,18 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from accumax._jaxpr.calls import Call, Scan, bodies, has_effect, is_librarys, kind, refs_of, within
+from accumax._jaxpr.calls import (
+    KEEP_ZEROS,
+    Call,
+    Scan,
+    bodies,
+    called_body,
+    has_effect,
+    is_librarys,
+    kind,
+    refs_of,
+    within,
+)
 from accumax._jaxpr.interpreter import Atom, Program, run, shape_of, trace, type_of, users_line
 from accumax._split.axes import RULES
 from accumax._split.extremes import without_extreme
@@ -146,8 +157,9 @@ class Graph:
             operands = self._barrier(eqn, operands, call.held(len(operands)), at)
             origin = at.origin or (eqn if is_librarys(eqn) else None)
             return self._inline(_placed(eqn, call), operands, at._replace(origin=origin))
-        if name in _CALLS and len(bodies(eqn)[0].inputs) == len(operands):
-            return self._inline(bodies(eqn)[0], operands, at)
+        # The program has been differentiated already, so a custom rule is only a call of its function.
+        if name != "accumax_split" and (body := called_body(eqn)):
+            return self._inline(body, operands, at)
         if name == "custom_linear_solve":  # Its operands are the constants of four programs, and the right-hand side.
             matvec, vecmat, solve, transposed = eqn.params["const_lengths"]
             own = [*operands[matvec + vecmat :][:solve], *operands[matvec + vecmat + solve + transposed :]]
@@ -218,9 +230,8 @@ class Graph:
         carries = [self._carry(n, x, variables[n], inside) for n, x in enumerate(operands[start:])]
         current = [x.results[0] for x in carries]
         goes_on = self._inline(test, [*operands[:first], *current], inside)
-        for carry, following in zip(
-            carries, self._inline(body, [*operands[first:start], *current], inside), strict=True
-        ):
+        outputs = self._inline(body, [*operands[first:start], *current], inside)
+        for carry, following in zip(carries, outputs, strict=True):
             carry.operands += [following, *goes_on]
         return [x.results[1] for x in carries]
 
@@ -237,9 +248,6 @@ class Graph:
         return [self._leave(i, [x], inside) for i, x in enumerate(self._inline(body, entered, inside))]
 
 
-# The program has been differentiated already, so a custom rule is only a call of its function.
-_CALLS = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "closed_call", "call", "CustomVJPTraced")
-_CALLS += ("CustomJVPTraced", "composite", "eval_jaxpr")
 _WHILE = ("cond_jaxpr", "body_jaxpr")
 
 
@@ -275,14 +283,10 @@ def at_line(node: Node | None) -> str:
 
 
 def is_zero(value: Value) -> bool:
-    while value.node and value.node.name in ("broadcast_in_dim", "convert_element_type", "pvary", "reshard"):
+    while value.node and value.node.name in KEEP_ZEROS:
         value = value.node.operands[0]
-    return (
-        value.constant is not None
-        and not value.shape
-        and not isinstance(value.constant, jax.Array)
-        and not value.constant
-    )
+    is_literal = value.constant is not None and not value.shape and not isinstance(value.constant, jax.Array)
+    return is_literal and not value.constant
 
 
 def counts_along(indices: Value, axis: int, column: int) -> bool:

@@ -8,7 +8,6 @@ import heapq
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias, cast
 
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.calls import Scan
@@ -17,10 +16,9 @@ from accumax._jaxpr.sinks import summed_carries
 from accumax._split.axes import Combination, Factor, Group, Place, groups, in_blocks
 from accumax._split.graph import LINKS, Graph, Node, Value, counts_along
 from accumax._split.kernels import kernel_groups
-from accumax._split.microbatches import Cut
-from accumax._util.dtypes import is_inexact
-from accumax._util.mesh_axes import as_axes, device_count
-from accumax._util.sharding import typed_spec
+from accumax._split.slicing import Cut
+from accumax._util.dtypes import casts_only_round, is_inexact
+from accumax._util.sharding import as_axes, device_count, typed_spec
 
 Kind: TypeAlias = Literal["whole"] | Cut | Combination
 """What a microbatch has of a value: all of it, its own part, or one term of a sum, a maximum or a minimum."""
@@ -226,17 +224,8 @@ def _is_map(scan: Scan) -> bool:
     return len(summed_carries(scan)) == len(scan.carried)
 
 
-_MOVES = (
-    "copy",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "sharding_constraint",
-    "reshard",
-    "reduce_scatter",
-    "add",
-    "add_any",
-)
+_ADDITIONS = ("add", "add_any", "reduce_scatter")
+_MOVES = (*_ADDITIONS, "copy", "reshape", "reshard", "sharding_constraint", "squeeze", "transpose")
 _LINEAR = ("broadcast_in_dim", "concatenate", "neg", "pad", "reduce_sum", "rev", "slice", "split", "sub")
 
 
@@ -252,8 +241,7 @@ def _linear_in(node: Node, operand: int, is_eager: bool) -> Sequence[int]:
         return everything if node.name == "leave" else ()
     if is_eager and node.name in _WITH_INDICES and operand in (linear := _WITH_INDICES[node.name]):
         return linear if len(node.operands) == 3 and is_inexact(as_shape(types[-1])) else ()
-    # A cast to 8 bits or to an integer is more than rounding.
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 for x in types):
+    if not casts_only_round(x.dtype for x in types):
         return everything if node.name in ("add", "add_any") else ()
     if node.name == "convert_element_type":
         return everything if is_eager or types[1].dtype.itemsize >= types[0].dtype.itemsize else ()

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from accumax._split.primitive import Split, Staged, uses_refs
+from accumax._jaxpr.interpreter import READS_VALUES
+from accumax._split.primitive import Split, split_call
 from accumax._util.checks import check_function, optional_bytes, optional_count
 from accumax._util.trees import Argument, PyTree, find_nodes, is_array, is_instance_of
 
@@ -92,9 +93,8 @@ def microbatch(
         raise ValueError(
             f"in_axes={in_axes} is for {len(axes)} arguments, but the batch is {places}. Give each one axis."
         )
-    split = Split(
-        (), optional_count("microbatch_size", microbatch_size), optional_bytes("max_array_bytes", max_array_bytes)
-    )
+    size = optional_count("microbatch_size", microbatch_size)
+    split = Split((), size, optional_bytes("max_array_bytes", max_array_bytes))
 
     def decorate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
         check_function("fun", fun, "a function, or argnums= and microbatch_size= by name for a decorator")
@@ -102,7 +102,7 @@ def microbatch(
         @functools.wraps(fun, updated=())
         def split_fun(*args: Argument, **kwargs: Argument) -> PyTree:
             found = [_locate(fun, place, args, kwargs) for place in places]
-            return call_split(fun, args, kwargs, dict(zip(found, axes, strict=True)), split)
+            return split_by_arguments(fun, args, kwargs, dict(zip(found, axes, strict=True)), split)
 
         return split_fun
 
@@ -122,11 +122,8 @@ def _locate(
     """Return where an argument is in this call, which may pass it by position or by name."""
     if place in kwargs or (isinstance(place, int) and -len(args) <= place < len(args)):
         return place % len(args) if isinstance(place, int) else place
-    names = [
-        x.name
-        for x in inspect.signature(fun).parameters.values()
-        if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
-    ]
+    parameters = inspect.signature(fun).parameters.values()
+    names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     for position, name in enumerate(names):
         if place in (position, name) and (position < len(args) or name in kwargs):
             return name if name in kwargs else position
@@ -136,7 +133,7 @@ def _locate(
     )
 
 
-def call_split(
+def split_by_arguments(
     fun: Callable[..., PyTree],
     args: Sequence[Argument],
     kwargs: Mapping[str, Argument],
@@ -150,53 +147,36 @@ def call_split(
     arrays = {i: x for i, x in enumerate(leaves) if is_array(x)}
     split = dataclasses.replace(split, axes=_axes_of_examples(given, axes))
 
-    def call(arrays: dict[int, Array], given: Mapping[int | str, Argument]) -> PyTree:
-        merged = {
-            **given,
-            **dict(zip(axes, treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]), strict=True)),
-        }
+    def call(arrays: dict[int, Array], values: Sequence[Argument]) -> PyTree:
+        merged = dict(zip(given, values, strict=True))
+        merged.update(zip(axes, treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]), strict=True))
         return fun(*(merged[i] for i in range(len(args))), **{name: merged[name] for name in kwargs})
 
-    def split_call(fn: Callable[[PyTree], PyTree]) -> PyTree:
-        staged = Staged.of(fn, arrays)
-        if uses_refs(staged.program):
-            raise ValueError(
-                "The function reads or writes a jax.Ref, and a split would change the order of that. Pass the array "
-                "in and return its new value, or use the ref outside accumax.microbatch."
-            )
-        return staged.run(split)
-
     try:
-        if find_nodes(
-            given_values := list(given.values()), lambda x: is_instance_of(x, "flax.nnx", "Pytree", "Variable")
-        ):
-            return _with_objects(
-                split_call, lambda arrays, values: call(arrays, dict(zip(given, values, strict=True))), given_values
-            )
-        return split_call(lambda arrays: call(arrays, given))
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        # Outside `jit` a function may branch on a value. If it may not, it fails again here, with the plain message.
+        if _nnx_objects(values := list(given.values())):
+            return _with_objects(call, arrays, values, split)
+        return split_call(lambda arrays: call(arrays, values), arrays, split)
+    except READS_VALUES:  # If the function may not do that here, it fails again, with the plain message.
         return fun(*args, **kwargs)
 
 
-def _with_objects(
-    split_call: Callable[[Callable[[PyTree], PyTree]], PyTree], call: Callable[[PyTree, PyTree], PyTree], args: PyTree
-) -> PyTree:
-    """Give the function copies of the NNX objects among its arguments, and move the originals on as those did."""
-    from flax import nnx  # It may not be installed, unless the user has made such objects.
+def _nnx_objects(tree: PyTree) -> list[PyTree]:
+    return find_nodes(tree, lambda x: is_instance_of(x, "flax.nnx", "Pytree", "Variable"))
 
-    def only_objects(tree: PyTree) -> list[PyTree]:
-        return find_nodes(tree, lambda x: is_instance_of(x, "flax.nnx", "Pytree", "Variable"))
+
+def _with_objects(call: Callable[[PyTree, PyTree], PyTree], batch: PyTree, args: PyTree, split: Split) -> PyTree:
+    """Split `call(batch, args)` on copies of the NNX objects in `args`, and move the originals on as those did."""
+    from flax import nnx  # It may not be installed, unless the user has made such objects.
 
     with nnx.update_context(_TAG):
         pure = nnx.to_tree(args, ctxtag=_TAG)
 
-        def on_copies(arrays: PyTree) -> PyTree:
+        def on_copies(batch: PyTree) -> PyTree:
             copies = nnx.from_tree(jax.tree.map(lambda x: x, pure), ctxtag=_TAG, is_inner=True)
-            result = call(arrays, copies)
-            return nnx.to_tree((only_objects(copies), result), ctxtag=_TAG)
+            result = call(batch, copies)
+            return nnx.to_tree((_nnx_objects(copies), result), ctxtag=_TAG)
 
-        return nnx.from_tree(split_call(on_copies), ctxtag=_TAG, is_inner=False)[1]
+        return nnx.from_tree(split_call(on_copies, batch, split), ctxtag=_TAG, is_inner=False)[1]
 
 
 def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | str, int]) -> tuple[int, ...]:

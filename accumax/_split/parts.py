@@ -15,9 +15,8 @@ from accumax._split.axes import Shape, is_threefry, shapes
 from accumax._split.graph import Node
 from accumax._split.kernels import kernel_settings
 from accumax._split.kinds import Kind, Way
-from accumax._split.microbatches import Cut, Microbatch
-from accumax._util.mesh_axes import vary, varying_axes
-from accumax._util.sharding import typed_spec, with_spec
+from accumax._split.slicing import Cut, Microbatch
+from accumax._util.sharding import typed_spec, vary, varying_axes, with_spec
 from accumax._util.trees import PyTree
 
 
@@ -41,14 +40,10 @@ def bind_part(node: Node, way: Way, operands: Sequence[Array], microbatch: Micro
             eqn = _across_diagonal(eqn, way.column, along.axis)
         else:  # The column counts through the whole batch, and now has to count through the part.
             indices = jnp.asarray(operands[1])
-            own = _spread(
-                jnp.arange(indices.shape[along.axis], dtype=indices.dtype), along.axis, indices.shape, indices
-            )
-            operands = [
-                operands[0],
-                jnp.where(jnp.arange(indices.shape[-1]) == way.column, own, indices),
-                *operands[2:],
-            ]
+            own = jnp.arange(indices.shape[along.axis], dtype=indices.dtype)
+            is_counting = jnp.arange(indices.shape[-1]) == way.column
+            indices = jnp.where(is_counting, _spread(own, along.axis, indices.shape, indices), indices)
+            operands = [operands[0], indices, *operands[2:]]
     return bind(resized(eqn, [jnp.shape(x) for x in operands], results), operands)
 
 
@@ -127,9 +122,8 @@ def _bits_of_part(key: Array, whole: PyTree, cut: Cut, microbatch: Microbatch) -
             words = [jnp.asarray(x.astype(np.uint32))[places] for x in (offsets >> np.uint64(32), offsets)]
         before, low = low, low + _spread(words[1], axis, shape, whole)
         if whole.size > 2**32:
-            high += (low < before).astype(jnp.uint32) + (
-                0 if words[0] is None else _spread(words[0], axis, shape, whole)
-            )
+            carry = (low < before).astype(jnp.uint32)
+            high += carry if words[0] is None else carry + _spread(words[0], axis, shape, whole)
     operands = [*jax.random.key_data(key), high, low]
     first, second = threefry2x32_p.bind(*(vary(x, varying_axes(operands)) for x in operands))
     if whole.dtype.itemsize == 8:

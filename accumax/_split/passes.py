@@ -13,12 +13,11 @@ from jax.typing import DTypeLike
 
 from accumax._jaxpr.interpreter import Program, as_shape, run, shape_of, trace
 from accumax._jaxpr.sinks import add_outputs
-from accumax._split.emitter import Emitter
+from accumax._split.emitter import Emitter, Expand
 from accumax._split.graph import Node, Value
 from accumax._split.kinds import Kind, Way
-from accumax._split.microbatches import Cut, Microbatch, Microbatches, Outputs
 from accumax._split.plan import Plan, Stage
-from accumax._split.scopes import Expand
+from accumax._split.slicing import Cut, Microbatch, Microbatches, Outputs
 from accumax._util.dtypes import is_inexact, wide
 from accumax._util.rounding import seed_of
 from accumax._util.sharding import match_type, mesh_of, on_current_mesh, on_own_mesh, zeros_of
@@ -95,9 +94,8 @@ class Runner(NamedTuple):
             tied = tied_to(weights, microbatch.number)
             args = [*map(jnp.int32, microbatch[:2]), *(tied.get(i, x) for i, x in enumerate(read))]
             outputs = (run_and_add if self.is_inner else add_outputs)(bodies[microbatch.size], args, sums)
-            return [
-                x.joined(total, new, microbatch) for x, total, new in zip(stores, totals, outputs, strict=True)
-            ], Outputs()
+            totals = [x.joined(total, new, microbatch) for x, total, new in zip(stores, totals, outputs, strict=True)]
+            return totals, Outputs()
 
         totals = microbatches.scan(body, [x.start() for x in stores])[0]
         return [x.finished(total) for x, total in zip(stores, totals, strict=True)]

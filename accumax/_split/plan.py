@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from accumax._jaxpr.calls import PRODUCTS
 from accumax._jaxpr.remat import multiplications
-from accumax._split.axes import PRODUCTS, RULES
+from accumax._split.axes import RULES
 from accumax._split.graph import LINKS, Graph, Node, Value
 from accumax._split.kinds import WHOLE, Kind, Kinds, Way
-from accumax._split.microbatches import Cut
+from accumax._split.slicing import Cut
 
 _MAX_SWEEPS = 16  # Over a loop. One whose examples meet on every trip would need more passes after each.
 _TINY = 64  # Elements, below which a value is stored rather than computed again.
@@ -127,20 +128,18 @@ class Planner:
         if node.has_effect:  # Effects keep their order.
             earliest = self._last_effect = max(earliest, self._last_effect)
         if way:
-            self._first_pass[node] = max(
-                _pass_after(control),
-                *(
-                    self._first_pass.get(x.node, 1)
-                    if x.node and self._kinds.hands_on(x, kind, node)
-                    else _pass_after(ready.get(x, 0))
-                    for x, kind in zip(node.operands, way.operands, strict=True)
-                ),
-                1,
-            )
+            passes = [self._pass_with(x, kind, node) for x, kind in zip(node.operands, way.operands, strict=True)]
+            self._first_pass[node] = max([_pass_after(control), *passes])
             earliest = self._first_pass[node] if node in self._only_split else min(earliest, self._first_pass[node])
         is_later = self._first_pass.get(node, 1) != before or any(ready.get(x, 0) != earliest for x in node.results)
         ready.update(dict.fromkeys(node.results, earliest))
         return is_later
+
+    def _pass_with(self, value: Value, kind: Kind, reader: Node) -> int:
+        """Return the first pass in which a reader can have an operand."""
+        if value.node and self._kinds.hands_on(value, kind, reader):
+            return self._first_pass.get(value.node, 1)
+        return _pass_after(self._ready.get(value, 0))
 
     def first_meeting(self) -> Node | None:
         """Return the first node at which the examples meet, and on whose result a later pass waits."""
@@ -163,9 +162,8 @@ class Planner:
         for time in range(last, -1, -1):
             own = [x for x in wanted if time % 2 or not self._comes_from_pass(x, time - 1)]
             stage = self._stage(time, own, graph.effects if time == last else [], {}, time % 2 == 1)
-            takes_small_parts[time] = (
-                sum(x.nbytes for x in stage.reads if self._is_small_part(x, time)) <= 2 * self._small
-            )
+            small_parts = [x for x in stage.reads if self._is_small_part(x, time)]
+            takes_small_parts[time] = sum(x.nbytes for x in small_parts) <= 2 * self._small
             # An effect runs no later than one that comes after it.
             latest = max((x.node.number for x in stage.steps if x.node.has_effect), default=-1)
             targets[time] = own, [x for x in graph.effects if x.number <= latest]
@@ -177,10 +175,8 @@ class Planner:
         stored: set[Value] = set()
         done: set[Node] = set()
         for time in range(last + 1):
-            own, effects = (
-                [x for x in targets[time][0] if x not in stored],
-                [x for x in targets[time][1] if x not in done],
-            )
+            own = [x for x in targets[time][0] if x not in stored]
+            effects = [x for x in targets[time][1] if x not in done]
             stages.append(stage := self._stage(time, own, effects, stored, takes_small_parts[time]))
             if time % 2 == 0:
                 stage.stores |= {x: "whole" for step in stage.in_order for x in step.node.results if not x.scope.path}
@@ -250,11 +246,8 @@ class Planner:
         That goes for the cast of a weight, and for whatever a loop does beside the examples.
         """
         cuts = self._kinds.cuts
-        if (
-            node.name == "broadcast_in_dim"
-            and node not in self._only_split
-            and value.size > max(node.operands[0].size, _TINY)
-        ):
+        is_broadcast = node.name == "broadcast_in_dim" and value.size > max(node.operands[0].size, _TINY)
+        if is_broadcast and node not in self._only_split:
             return True
         if node.has_effect or (node in self._kinds.ways and (self._ready[value] or value in self._from_examples)):
             return False
@@ -286,7 +279,5 @@ def downstream(sources: Collection[Value]) -> set[Value]:
 
 def work(steps: Iterable[Step]) -> int:
     """Count the multiplications of some steps, over the whole batch."""
-    nodes = (
-        x.node for x in steps if x.node.name in PRODUCTS or (x.node.name not in RULES and x.node.name not in LINKS)
-    )
+    nodes = (x for x, _ in steps if x.name in PRODUCTS or (x.name not in RULES and x.name not in LINKS))
     return sum(multiplications(x.eqn) * x.scope.trips for x in nodes)

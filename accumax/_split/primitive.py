@@ -6,8 +6,7 @@ program, with its custom rules, and gets another split call. So the backward pas
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +15,14 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from accumax._jaxpr.calls import Call, Scan, Trip, equations, has_effect, refs_of
+from accumax._jaxpr.calls import Call, bind_through, equations, has_effect, refs_of
 from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace
 from accumax._jaxpr.sinks import add_outputs
 from accumax._split.budget import choose_plan
 from accumax._split.emitter import rerun
 from accumax._split.graph import Graph
-from accumax._split.microbatches import Cut, Microbatches
 from accumax._split.passes import Runner, run_and_add
+from accumax._split.slicing import Cut, Microbatches
 from accumax._split.tiles import in_tiles
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import dtype_of, is_inexact
@@ -43,65 +42,66 @@ class Split:
     axes: tuple[int | None, ...]  # For each operand, its axis of examples.
     size: int | None
     max_array_bytes: int | None = None
-    # The structure of a dict of `Sum`s, by the positions of the outputs that are added to them. The last operands are
-    # its leaves.
-    sums: TreeDef = None
+    sums: TreeDef = None  # Of the list of `Sum`s that the first outputs are added to. The last operands are its leaves.
     is_differentiated: bool = False  # The call and its derivative must draw the same random numbers.
     has_effects: bool = True  # A derivative recomputes the function, but must not print a second time.
 
     def __call__(self, fn: Callable[[Sequence[PyTree]], PyTree], operands: Sequence[PyTree]) -> PyTree:
         """Return `fn(operands)`, as a split call."""
         batch = {i: operands[i] for i, axis in enumerate(self.axes) if axis is not None and is_array(operands[i])}
-        staged = Staged.of(lambda batch: fn([batch.get(i, x) for i, x in enumerate(operands)]), batch)
-        return staged.run(dataclasses.replace(self, axes=tuple(self.axes[i] for i in batch), sums=None))
+        jaxpr, as_results = _stage(lambda batch: fn([batch.get(i, x) for i, x in enumerate(operands)]), batch)
+        return as_results(_bind(jaxpr, batch, dataclasses.replace(self, axes=tuple(self.axes[i] for i in batch)), ()))
 
 
-class Staged(NamedTuple):
-    """A function that has been traced for a batch. Leaves of its result that are not JAX arrays are static."""
+class UsesRefs(ValueError):
+    """The function reads or writes a ref, which only a call on the whole batch does in the right order."""
 
-    jaxpr: ClosedJaxpr
-    batch: list[PyTree]
-    leaves: list[PyTree]  # Of the result, with `_Output` for each array.
-    treedef: TreeDef
 
-    @classmethod
-    def of(cls, fn: Callable[[PyTree], PyTree], batch: PyTree) -> "Staged":
-        found: list[PyTree] = []
-
-        def arrays(batch: PyTree) -> list[Array]:
-            leaves, treedef = jax.tree.flatten(fn(batch))
-            found[:] = [_Output if isinstance(x, jax.Array) else x for x in leaves], treedef
-            return [x for x in leaves if isinstance(x, jax.Array)]
-
-        return cls(jax.make_jaxpr(arrays)(batch), jax.tree.leaves(batch), *found)
-
-    @property
-    def program(self) -> Program:
-        return Program.of(self.jaxpr)
-
-    def as_results(self, outputs: Iterable[PyTree]) -> PyTree:
-        """Arrange one value for each output of the program as the function's results are arranged."""
-        remaining = iter(outputs)
-        return self.treedef.unflatten([next(remaining) if x is _Output else x for x in self.leaves])
-
-    def run(self, split: Split, sums: Mapping[int, Sum] | None = None) -> PyTree:
-        """Return the function's result. An output that has a sum at its position is added to it, and that returned."""
-        program, sums = self.program, sums or {}
-
-        def is_known(x: PyTree) -> bool:
-            return not is_traced(x) and dtype_of(x) in _INDICES and jnp.size(x) <= _KNOWN
-
-        closed_over = {var: x for var, x in program.constants.items() if not is_known(x)}
-        known = {var: x for var, x in program.constants.items() if var not in closed_over}
-        operands, old = [*self.batch, *closed_over.values()], self.jaxpr.jaxpr
-        names = old.debug_info.with_unknown_names()
-        opened = Jaxpr(list(known), [*program.inputs, *closed_over], old.outvars, old.eqns, old.effects, names)
-        jaxpr = ClosedJaxpr(opened, list(known.values()))
-        parts, structure = jax.tree.flatten(dict(sums))
-        split = dataclasses.replace(
-            split, axes=(*split.axes, *[None] * len(closed_over)), sums=structure if sums else None
+def split_call(fn: Callable[[PyTree], PyTree], batch: PyTree, split: Split, sums: Sequence[Sum] = ()) -> PyTree:
+    """Return `fn(batch)`, as a split call. Its first arrays are added to the `sums`, and give way to the totals."""
+    jaxpr, as_results = _stage(fn, batch)
+    if _uses_refs(Program.of(jaxpr)):
+        raise UsesRefs(
+            "The function reads or writes a jax.Ref, and a split would change the order of that. Pass the array in and "
+            "return its new value, or use the ref outside accumax.microbatch."
         )
-        return self.as_results(split_p.bind(*map(jnp.asarray, (*operands, *parts)), jaxpr=jaxpr, split=split))
+    return as_results(_bind(jaxpr, batch, split, sums))
+
+
+def _stage(fn: Callable[[PyTree], PyTree], batch: PyTree) -> tuple[ClosedJaxpr, Callable[[Sequence[Array]], PyTree]]:
+    """Return a jaxpr for the JAX arrays in a function's result, and what puts them back among its other leaves."""
+    results: list[PyTree] = []
+
+    def arrays(batch: PyTree) -> list[Array]:
+        leaves, treedef = jax.tree.flatten(fn(batch))
+        results[:] = treedef, [_Output if isinstance(x, jax.Array) else x for x in leaves]
+        return [x for x in leaves if isinstance(x, jax.Array)]
+
+    def as_results(outputs: Sequence[Array]) -> PyTree:
+        (treedef, leaves), remaining = results, iter(outputs)
+        return treedef.unflatten([next(remaining) if x is _Output else x for x in leaves])
+
+    return jax.make_jaxpr(arrays)(batch), as_results
+
+
+def _bind(jaxpr: ClosedJaxpr, batch: PyTree, split: Split, sums: Sequence[Sum]) -> Sequence[Array]:
+    """Bind the primitive. Its operands are the batch, what the function closed over, and the leaves of the sums."""
+
+    def is_known(x: PyTree) -> bool:
+        return not is_traced(x) and dtype_of(x) in _INDICES and jnp.size(x) <= _KNOWN
+
+    program, old = Program.of(jaxpr), jaxpr.jaxpr
+    closed_over = {var: x for var, x in program.constants.items() if not is_known(x)}
+    known = {var: x for var, x in program.constants.items() if var not in closed_over}
+    names = old.debug_info.with_unknown_names()
+    opened = Jaxpr(list(known), [*program.inputs, *closed_over], old.outvars, old.eqns, old.effects, names)
+    parts, structure = jax.tree.flatten(list(sums))
+    axes = (*split.axes, *[None] * len(closed_over))
+    return split_p.bind(
+        *map(jnp.asarray, (*jax.tree.leaves(batch), *closed_over.values(), *parts)),
+        jaxpr=ClosedJaxpr(opened, list(known.values())),
+        split=dataclasses.replace(split, axes=axes, sums=structure if sums else None),
+    )
 
 
 class _Output:
@@ -122,47 +122,40 @@ def expand(
     if split.max_array_bytes is not None:
         runner = runner._replace(refine=functools.partial(in_tiles, limit=split.max_array_bytes, expand=nested))
     if not split.has_effects:
-        program = trace(lambda *args: _without_effects(program, args), *args).program
+        program = trace(lambda *args: run(program, args, _without_effects), *args).program
+    if _uses_refs(program):  # The backward rule of a `custom_vjp` may.
+        return run_and_add(program, args, sums)
     axes = {i: axis for i, axis in enumerate(split.axes) if axis is not None}
     microbatches = Microbatches.along([(args[i], axis) for i, axis in axes.items()], split.size)
-    if microbatches.number > 1 and not uses_refs(program):
+    if microbatches.number > 1:
         cuts = {i: Cut(axis, microbatches.runs) for i, axis in axes.items()}
         share = microbatches.first.size / microbatches.examples
-        if plan := choose_plan(
-            program, cuts, share, merges_terms=bool(sums or runner.refine), folds_keys=not split.is_differentiated
-        ):
+        merges_terms, folds_keys = bool(sums or runner.refine), not split.is_differentiated
+        if plan := choose_plan(program, cuts, share, merges_terms=merges_terms, folds_keys=folds_keys):
             return runner.run(plan, args, microbatches, sums)
-    if sums and any(eqn.primitive is split_p for eqn in equations(program)) and not uses_refs(program):
+    if sums and any(eqn.primitive is split_p for eqn in equations(program)):
         program = rerun(Graph(program), nested)  # The sinks can enter the loops of a nested split, but not its call.
-    if runner.refine and not uses_refs(program):
+    if runner.refine:
         program = runner.refine(program)
     return add_outputs(program, args, sums) if sums else run(program, args)
 
 
-def uses_refs(program: Program) -> bool:
+def _uses_refs(program: Program) -> bool:
     """Return whether a program reads or writes a ref outside its loops, whose order the graph does not record."""
-    return any(refs_of(eqn) or ((call := Call.of(eqn)) and uses_refs(call.body)) for eqn in program.eqns)
+    return any(refs_of(eqn) or ((call := Call.of(eqn)) and _uses_refs(call.body)) for eqn in program.eqns)
 
 
-def _without_effects(program: Program, args: Sequence[PyTree]) -> list[PyTree]:
-    def rule(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
-        if not has_effect(eqn) or refs_of(eqn):
-            return bind(eqn, operands)
-        if not eqn.outvars:
-            return []
-        if call := Call.of(eqn):
-            return call.run(functools.partial(_without_effects, call.body), operands)
-        if scan := Scan.of(eqn):
-            return scan.run(lambda trip: Trip(_without_effects(scan.body, trip.values)), Trip(operands)).values
+def _without_effects(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
+    """The rule that drops each effect which returns nothing, such as a print."""
+    if not has_effect(eqn) or refs_of(eqn):
         return bind(eqn, operands)
-
-    return run(program, args, rule)
+    return bind_through(_without_effects, eqn, operands) if eqn.outvars else []
 
 
 def _apart(operands: Sequence[PyTree], split: Split) -> tuple[Sequence[PyTree], dict[int, Sum]]:
     """Return the arguments of the program, and the sums."""
     count = len(split.axes)
-    return operands[:count], {} if split.sums is None else split.sums.unflatten(operands[count:])
+    return operands[:count], {} if split.sums is None else dict(enumerate(split.sums.unflatten(operands[count:])))
 
 
 def _expanded(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
@@ -198,9 +191,8 @@ def _jvp(
         return jax.linearize(of_moving, {i: primals[i] for i in moving})[1](moving)
 
     found = dataclasses.replace(split, has_effects=False)(derivative, primals)
-    return results, [
-        found[i] if i in found else ad.Zero(jax.typeof(x).to_tangent_aval()) for i, x in enumerate(results)
-    ]
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    return results, [found.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:

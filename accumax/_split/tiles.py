@@ -11,22 +11,22 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
+from typing import cast
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from accumax._jaxpr.calls import PRODUCTS
 from accumax._jaxpr.interpreter import Program, as_shape
-from accumax._split.axes import PRODUCTS, RULES
+from accumax._split.axes import RULES
 from accumax._split.budget import draw_whole
-from accumax._split.emitter import rerun
+from accumax._split.emitter import Expand, rerun
 from accumax._split.graph import LINKS, Graph, Node, Scope, Value
 from accumax._split.kinds import Kinds
-from accumax._split.microbatches import Cut, Microbatches
 from accumax._split.passes import Runner
 from accumax._split.plan import VIEWS, Plan, Planner
-from accumax._split.scopes import Expand
-from accumax._util.mesh_axes import as_axes, device_count
-from accumax._util.sharding import typed_spec
+from accumax._split.slicing import Cut, Microbatches
+from accumax._util.sharding import as_axes, device_count, typed_spec
 from accumax._util.trees import PyTree
 
 _MAX_ROUNDS = 8  # Each takes on the next smaller arrays.
@@ -162,10 +162,8 @@ class _Round:
                 region = self._region_of(node, dependents) if is_exit else None
             if region:
                 joined = [x for x in regions if self._share(x, region)]
-                own, copies = (
-                    region.own.union(*(x.own for x in joined)),
-                    region.copies.union(*(x.copies for x in joined)),
-                )
+                own = region.own.union(*(x.own for x in joined))
+                copies = region.copies.union(*(x.copies for x in joined))
                 regions = [*(x for x in regions if x not in joined), _Region(own, copies)]
             if region or depends:
                 dependents.add(node)
@@ -192,9 +190,8 @@ class _Round:
         """Return the node that replaces a region, after any links that it needs; or None if no axis serves."""
         last = max(region.own, key=lambda x: x.number)
         made = {x for node in region.nodes for x in node.results}
-        inputs = list(
-            dict.fromkeys(x for node in region.nodes for x in node.operands if x not in made and x.constant is None)
-        )
+        read = dict.fromkeys(x for node in region.nodes for x in node.operands)
+        inputs = [x for x in read if x not in made and x.constant is None]
         # A later region may copy a node of this one, and then reads its operands too.
         inner = {x for x in region.own if self._virtual.isdisjoint(x.results) and self._cheap.isdisjoint(x.results)}
         results = (x for node in region.nodes if node in region.own for x in node.results)
@@ -255,24 +252,23 @@ def _brought_into(scope: Scope, value: Value, links: list[Node]) -> Value:
     """Return a value as `scope` can read it. One of an earlier scan is stacked there, and scanned over here."""
     if not value.scope.path or value.scope in scope.path:
         return value
-    assert value.node
-    if value.node.name == "enter" and value.node.scope is value.scope:
-        stack = value.node.operands[0]
+    source = cast(Node, value.node)
+
+    def link(name: str, operand: Value, result: Value, of: Scope) -> Node:
+        node = dataclasses.replace(source, name=name, operands=[operand], results=[result], scope=of, function=None)
+        result.node = node
+        links.append(node)
+        return node
+
+    if source.name == "enter" and source.scope is value.scope:
+        stack = source.operands[0]
     elif leave := next((x for x in value.readers if x.name == "leave" and x.scope is value.scope), None):
         stack = leave.results[0]
     else:
         parent = value.scope.parent or scope
         shape = value.scope.trips // parent.trips, *value.shape
         stack = Value(jax.ShapeDtypeStruct(shape, value.type.dtype), parent)
-        stack.node = dataclasses.replace(
-            value.node, name="leave", operands=[value], results=[stack], scope=value.scope, function=None
-        )
-        value.readers.append(stack.node)
-        links.append(stack.node)
+        value.readers.append(link("leave", value, stack, value.scope))
     later = scope.path[len(value.scope.path) - 1]
-    inside = Value(value.type, later)
-    inside.node = dataclasses.replace(
-        value.node, name="enter", operands=[stack], results=[inside], scope=later, function=None
-    )
-    links.append(inside.node)
+    link("enter", stack, inside := Value(value.type, later), later)
     return inside

@@ -2,23 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from accumax._grad.aux_metrics import reduction_at
+from accumax._grad.batch_grad import BatchGrad, GradientFunction
 from accumax._grad.call import GradCall, GradFn, GradInfo, in_a_window
-from accumax._grad.destination import BatchMean, WindowSum
-from accumax._grad.gradient import BatchGrad, GradientFunction, gradient
+from accumax._grad.gradient import gradient
+from accumax._grad.summing import Destination
 from accumax._sparse.gradients import Gradients, refuse_overwritten
-from accumax._util.averages import Reduction
 from accumax._util.checks import check_function, checked_transform
-from accumax._util.mesh_axes import Axes
 from accumax._util.protocol import states_that, traits_of
-from accumax._util.sharding import as_model, trainable
+from accumax._util.sharding import Axes, as_model, trainable
+from accumax._util.sums import Reduction
 from accumax._util.trees import Argument, Path, PyTree, flatten_named
 from accumax._window.inner import Applying, Extras
 from accumax._window.state import kept_metrics, rounding_seed
@@ -61,15 +61,11 @@ def apply_gradients(
     refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
     if "weight" in extra:
         _refuse_unweighted_windows(tx, opt_state, "weight= says that they differ")
-    return apply_to_model(tx, grads, opt_state, params, Extras(extra))
+    return _apply(tx, grads, opt_state, params, Extras(extra))
 
 
-def apply_to_model(
-    tx: optax.GradientTransformation,
-    grads: PyTree,
-    opt_state: optax.OptState,
-    model: PyTree,
-    extras: Extras,
+def _apply(
+    tx: optax.GradientTransformation, grads: PyTree, opt_state: optax.OptState, model: PyTree, extras: Extras
 ) -> tuple[PyTree, optax.OptState]:
     params, opt_state = Applying(trainable(model), opt_state).run(tx, grads, extras)
     return as_model(params, model), opt_state
@@ -140,74 +136,72 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation) -> Step:
         **grad_fn_keywords: Argument,
     ) -> tuple[PyTree, optax.OptState, GradInfo]:
         refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
-        update = Update(tx, opt_state, flush, dict(extra_args or {}), sizes)
+        extras = Extras(extra_args or {}).with_defaults(flush=flush)
         if isinstance(grad_fn, BatchGrad):
-            return take_step(GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords), update)
+            call = GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords)
+            return take_step(call, tx, opt_state, extras, sizes)
         with in_a_window(bool(_windows(tx, opt_state))):
             grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
         if not isinstance(info, GradInfo):
             raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
-        return *apply_to_model(tx, grads, opt_state, params, update.extras(info, None)), info
+        return *_apply(tx, grads, opt_state, params, _with_info(extras, info, opt_state, None)), info
 
     return step
 
 
-class Update(NamedTuple):
-    """The optimizer's half of a step."""
-
-    tx: optax.GradientTransformation
-    state: PyTree
-    flush: ArrayLike
-    extra: dict[str, Argument]  # The user's `extra_args`.
-    sizes: set[int]  # Of the batches that this step has been traced for.
-
-    def extras(self, info: GradInfo, aux_reduction: Mapping[Path, Reduction] | None) -> Extras:
-        offered = {"weight": info.weight, "value": info.loss, "flush": self.flush}
-        if states_that(self.state, lambda x: x.weighs_calls):
-            # A loss that is not 0 where nothing was counted has a gradient, which a window drops. It must say so.
-            offered["value"] = jnp.where((info.weight == 0) & (info.loss != 0), jnp.nan, info.loss)
-        offered |= _metrics(self.state, info, aux_reduction)
-        return Extras(offered | self.extra, set(offered) - set(self.extra))
-
-
 def take_step(
     call: GradCall,
-    update: Update,
+    tx: optax.GradientTransformation,
+    state: PyTree,
+    extras: Extras,
+    sizes: set[int],
     operands: Callable[[PyTree, GradInfo], tuple[PyTree, PyTree]] | None = None,
 ) -> tuple[PyTree, optax.OptState, GradInfo]:
     """Return the parameters, the state and the info after one step.
 
-    `operands(grads, info)` returns the gradients and the model that the optimizer gets, if they are not the call's.
+    `sizes` are those of the batches that the step has been traced for. `operands(grads, info)` returns the gradients
+    and the model that the optimizer gets, if they are not the call's.
     """
-    window = update.tx.update if type(update.tx.update) is Accumulation else None
-    _check_weights_are_read(call, update)
-    call = dataclasses.replace(call, in_a_window=bool(_windows(update.tx, update.state)))
-    if (
-        window
-        and (dtype := call.options.accumulator_dtype) is not None
-        and jnp.dtype(dtype) != (window.storage.dtype or jnp.float32)
-    ):
-        raise ValueError(
-            f"batch_grad has accumulator_dtype={jnp.dtype(dtype)}, but make_step adds into the sum of the window, "
-            "which has another. Give accumulate the same, or leave it out of batch_grad."
-        )
-    destination = BatchMean(window.storage.dtype if window else call.options.accumulator_dtype)
-    if window and _shares_devices(window, call.options.axes):
-        sums = window.open_sums(update.state, update.extra)
-        seed = jnp.full(update.state.tally.weight_sum.shape, rounding_seed(update.state))  # One for each device.
-        destination = WindowSum.of(call, sums, seed, destination)
+    options, window = call.options, tx.update if type(tx.update) is Accumulation else None
+    _check_weights_are_read(call, tx, state, sizes)
+    call = dataclasses.replace(call, in_a_window=bool(_windows(tx, state)))
+    destination = Destination(_sum_dtype(options.accumulator_dtype, window))
+    if window and _shares_devices(window, options.axes):
+        seed = jnp.full(state.tally.weight_sum.shape, rounding_seed(state))  # One for each device.
+        destination = destination.in_window(call, window.open_sums(state, extras.given), seed)
 
     grads, info = gradient(call, destination)
     grads, model = operands(grads, info) if operands else (grads, call.model)
-    extras = update.extras(info, None if call.options.exact else call.options.aux_reduction)
-    if not (window and isinstance(destination, WindowSum)):
-        return *apply_to_model(update.tx, grads, update.state, model, extras), info
+    extras = _with_info(extras, info, state, None if options.exact else options.aux_reduction)
+    if window is None or destination.window is None:
+        return *_apply(tx, grads, state, model, extras), info
 
-    params, is_shared = trainable(model), bool(call.options.axes)
-    added = window.add(Gradients(grads, params), update.state, extras, added=destination.sums, shared_weight=is_shared)
+    params = trainable(model)
+    grads = Gradients(grads, params)
+    opened = window.add(grads, state, extras, added=destination.window, shared_weight=bool(options.axes))
     with jax.named_scope("accumax.window_sum"):
-        after = window.close(added, Applying(params, update.state))[1]
+        after = window.close(opened, Applying(params, state))[1]
     return as_model(after.params, model), after.state, info
+
+
+def _sum_dtype(own: DTypeLike | None, window: Accumulation | None) -> DTypeLike | None:
+    if window and own is not None and jnp.dtype(own) != (window.storage.dtype or jnp.float32):
+        raise ValueError(
+            f"batch_grad has accumulator_dtype={jnp.dtype(own)}, but make_step adds into the sum of the window, "
+            "which has another. Give accumulate the same, or leave it out of batch_grad."
+        )
+    return window.storage.dtype if window else own
+
+
+def _with_info(
+    extras: Extras, info: GradInfo, state: optax.OptState, aux_reduction: Mapping[Path, Reduction] | None
+) -> Extras:
+    """Offer the optimizer the weight, the loss and the metrics of the batch."""
+    value = info.loss
+    if states_that(state, lambda x: x.weighs_calls):
+        # A loss that is not 0 where nothing was counted has a gradient, which a window drops. It must say so.
+        value = jnp.where((info.weight == 0) & (value != 0), jnp.nan, value)
+    return extras.with_defaults(weight=info.weight, value=value, **_metrics(state, info, aux_reduction))
 
 
 def _shares_devices(window: Accumulation, axes: Axes) -> bool:
@@ -247,10 +241,9 @@ def _refuse_unweighted_windows(tx: optax.GradientTransformation, state: optax.Op
         )
 
 
-def _check_weights_are_read(call: GradCall, update: Update) -> None:
+def _check_weights_are_read(call: GradCall, tx: optax.GradientTransformation, state: PyTree, sizes: set[int]) -> None:
     if callable(call.options.mean_over) or call.weights is not None or call.options.select:
-        why = "weights=, select= or a mean_over that counts says that they may differ"
-        _refuse_unweighted_windows(update.tx, update.state, why)
-    elif len(sizes := update.sizes | {call.size}) > 1:
-        _refuse_unweighted_windows(update.tx, update.state, f"this step has had batches of {sorted(sizes)} examples")
-    update.sizes.add(call.size)
+        _refuse_unweighted_windows(tx, state, "weights=, select= or a mean_over that counts says that they may differ")
+    elif len(seen := sizes | {call.size}) > 1:
+        _refuse_unweighted_windows(tx, state, f"this step has had batches of {sorted(seen)} examples")
+    sizes.add(call.size)

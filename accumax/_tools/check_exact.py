@@ -2,31 +2,35 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
+from accumax._grad.batch_grad import GradientFunction
 from accumax._grad.call import GradCall, GradFn, GradInfo
 from accumax._grad.chunked import as_plain_call
-from accumax._grad.destination import BatchMean
 from accumax._grad.devices import pass_keys
 from accumax._grad.examples import Examples, spread_weights
-from accumax._grad.gradient import GradientFunction, gradient
+from accumax._grad.gradient import gradient
 from accumax._grad.loss import Loss
-from accumax._jaxpr.interpreter import trace
+from accumax._grad.summing import Destination
+from accumax._jaxpr.calls import PRODUCTS, bind_through, kind
+from accumax._jaxpr.flow import NOTHING, Facts, Flow
+from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
 from accumax._mining.selectors import Selection
 from accumax._sparse.row_sparse import RowSparse, is_sparse
-from accumax._split.microbatches import Microbatch
-from accumax._tools.tolerances import Roundings
-from accumax._util.averages import average, weighted
+from accumax._split.slicing import Microbatch
 from accumax._util.dtypes import is_inexact, widen
 from accumax._util.leading_axis import leading_size
-from accumax._util.mesh_axes import Axes, device_count
-from accumax._util.sharding import trainable
+from accumax._util.rounding import noise_for
+from accumax._util.sharding import Axes, device_count, trainable
+from accumax._util.sums import average, weighted
 from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
 
 
@@ -71,7 +75,7 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
 def _check(call: GradCall) -> None:
     call = call if leading_size(call.batch) is None else _with_several_microbatches(call)
     grads, info = _as_configured(call)
-    whole = WholeBatch(call, info.selection)
+    whole = _WholeBatch(call, info.selection)
     if not all(np.isfinite(x).all() for x in (*whole.results.grads, whole.results.loss)):
         raise ValueError(
             "The whole batch has a NaN or infinite loss or gradient, so there is nothing to compare with. Use "
@@ -93,7 +97,7 @@ def _check(call: GradCall) -> None:
     if call.options.has_aux and (call.options.select is not None or call.weights is not None):
         options = dataclasses.replace(call.options, select=None, scoring_size=None)
         call = dataclasses.replace(call, options=options, weights=None, scores=None)
-        info, whole = _as_configured(call)[1], WholeBatch(call, None)
+        info, whole = _as_configured(call)[1], _WholeBatch(call, None)
     names = [describe(path, "aux") for path, x in flatten_named(info.aux)[0].items() if not is_absent(x)]
     if wrong := list(_differences(names, jax.tree.leaves(info.aux), whole, lambda x: jax.tree.leaves(x.aux))):
         cause = 'A metric is not a mean of what the loss is a mean of. For a count, say aux_reduction={name: "sum"}.'
@@ -112,13 +116,12 @@ def _with_several_microbatches(call: GradCall) -> GradCall:
 
 def _as_configured(call: GradCall) -> tuple[PyTree, GradInfo]:
     axes = () if call.shares_out_batch else call.options.axes
-    traced = trace(
-        on_one_device(lambda: gradient(call, BatchMean(call.options.accumulator_dtype, always_sums=True)), axes)
-    )
+    destination = Destination(call.options.accumulator_dtype, always_sums=True)
+    traced = trace(_on_one_device(lambda: gradient(call, destination), axes))
     return jax.jit(lambda fn: fn())(traced.closure_converted())
 
 
-class Compared(NamedTuple):
+class _Compared(NamedTuple):
     """What the two runs must agree on."""
 
     grads: list[PyTree]  # One for each of `Loss.trained`.
@@ -126,7 +129,7 @@ class Compared(NamedTuple):
     aux: PyTree
 
 
-class WholeBatch:
+class _WholeBatch:
     """The results of a call, with its weights only as masks on the losses."""
 
     def __init__(self, call: GradCall, selection: Selection | None) -> None:
@@ -144,19 +147,19 @@ class WholeBatch:
             weights = spread_weights(examples.weights, losses)
             return average(weighted(losses, weights).sum(), weights.sum()), aux
 
-        def results(cotangent: Array) -> Compared:
+        def results(cotangent: Array) -> _Compared:
             value, pullback, aux = jax.vjp(mean_loss, list(loss.trained.values()), has_aux=True)
-            return Compared([widen(x) for x in pullback(cotangent.astype(value.dtype))[0]], value, aux)
+            return _Compared([widen(x) for x in pullback(cotangent.astype(value.dtype))[0]], value, aux)
 
         with as_plain_call(True):
-            self._traced = trace(on_one_device(results, call.options.axes), 1.0)
+            self._traced = trace(_on_one_device(results, call.options.axes), 1.0)
         self._args = [*self._traced.program.constants.values(), jnp.ones(())]
-        self._roundings = Roundings(self._traced.program.opened())
-        self.results: Compared = jax.jit(lambda fn: fn(1.0))(self._traced.closure_converted())
-        self.tolerances: Compared = self._traced.as_results(self._roundings.relative())
+        self._roundings = _Roundings(self._traced.program.opened())
+        self.results: _Compared = jax.jit(lambda fn: fn(1.0))(self._traced.closure_converted())
+        self.tolerances: _Compared = self._traced.as_results(self._roundings.relative())
 
     @functools.cached_property
-    def jittered(self) -> list[Compared]:
+    def jittered(self) -> list[_Compared]:
         """The results of a few runs with other roundings."""
         run = jax.jit(self._roundings.jittered)
         return [self._traced.as_results(run(self._args, seed)) for seed in range(3)]
@@ -169,15 +172,12 @@ class _Difference(NamedTuple):
 
 
 def _differences(
-    names: list[str], found: list[PyTree], whole: WholeBatch, part: Callable[[Compared], list[PyTree]]
+    names: list[str], found: list[PyTree], whole: _WholeBatch, part: Callable[[_Compared], list[PyTree]]
 ) -> Iterator[_Difference]:
     """Yield what rounding does not explain. `part` picks the values that `found` stands for."""
     for i, (name, x, true) in enumerate(zip(names, found, part(whole.results), strict=True)):
-        error, norm, tolerance = (
-            _distance(x, true),
-            _distance(np.zeros(np.shape(true)), true),
-            part(whole.tolerances)[i],
-        )
+        error, norm = _distance(x, true), _distance(np.zeros(np.shape(true)), true)
+        tolerance = part(whole.tolerances)[i]
         if error <= tolerance * norm:
             continue
         floor = 2 * max(_distance(part(run)[i], true) for run in whole.jittered) if is_inexact(true) else 0
@@ -217,13 +217,86 @@ def _causes(call: GradCall) -> Iterator[str]:
     yield "A generator such as rbg gives each microbatch other random numbers. Use the default one here."
 
 
-def on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:
+def _on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:
     """Bind each axis with a size of 1, so that collectives along it do nothing."""
     if not axes:
         return fn
 
     def mapped(*args: PyTree) -> PyTree:
-        inner = functools.partial(on_one_device(fn, axes[1:]), *args)
+        inner = functools.partial(_on_one_device(fn, axes[1:]), *args)
         return jax.tree.map(lambda x: x[0], jax.vmap(inner, axis_name=axes[0], axis_size=1)())
 
     return mapped
+
+
+_SUMS = (*PRODUCTS, "reduce_sum", "add", "add_any", "sub", "scatter-add")
+_BFLOAT16 = 2.0**-7
+# Unless told otherwise, an accelerator rounds the factors of a float32 product: a GPU to TF32, a TPU to bfloat16.
+_DEFAULT_PRODUCT = {"gpu": 2.0**-10, "tpu": _BFLOAT16}
+
+
+def _spacing(eqn: JaxprEqn) -> float:
+    """Return the relative spacing of the numbers that an equation rounds to, or 0 if it has no floating result."""
+    dtypes = [getattr(type_of(x), "dtype", bool) for x in eqn.outvars]
+    spacing = max((float(jnp.finfo(x).eps) for x in dtypes if jnp.issubdtype(x, jnp.inexact)), default=0)
+    if spacing and kind(eqn) in PRODUCTS and eqn.params["precision"] != (lax.Precision.HIGHEST,) * 2:
+        return max(spacing, _DEFAULT_PRODUCT.get(jax.default_backend(), 0))
+    return spacing
+
+
+class _Roundings:
+    """How far rounding alone can move each result of a program, when its sums are taken in another order.
+
+    The program is a forward and a backward pass, whose last input is the cotangent that the latter starts from.
+    """
+
+    def __init__(self, program: Program) -> None:
+        def of_cotangent(eqn: JaxprEqn, spacings: Facts) -> Facts:
+            return spacings | {_spacing(eqn)} if spacings else NOTHING
+
+        def of_arithmetic(eqn: JaxprEqn, spacings: Facts) -> Facts:
+            # A cast gives the same bits in any order. What follows a cast to 8 bits is computed in more.
+            return spacings if kind(eqn) == "convert_element_type" else spacings | {min(_spacing(eqn), _BFLOAT16)}
+
+        others = [NOTHING] * (len(program.inputs) - 1)
+        self._program, self._cotangent = program, Flow(program, [*others, frozenset([0.0])], of_cotangent)
+        self._arithmetic = Flow(program, [*others, NOTHING], of_arithmetic)
+
+    def relative(self) -> list[float]:
+        """Return, for each output, the share of its norm that rounding explains.
+
+        For a gradient, that is a few roundings of the narrowest dtype that its own cotangent passes through. The
+        activations that it reads count for one: another order of a sum flips only a few of their last bits.
+        """
+
+        def share(cotangent: PyTree, arithmetic: PyTree) -> float:
+            widest = max(arithmetic, default=0)
+            return max(3 * max(cotangent), widest) if cotangent else 3 * widest
+
+        return [
+            min(max(share(*x), 1e-4), 0.2) for x in zip(self._cotangent.outputs, self._arithmetic.outputs, strict=True)
+        ]
+
+    def jittered(self, args: Sequence[Array], seed: Array) -> list[Array]:
+        """Run the program with the terms of its sums moved at random, by about a rounding each.
+
+        Where terms cancel, as in a loss or a gradient that is truly 0, the error follows the size of the terms and not
+        that of the result, and this shows it. Only the backward pass and sums to a scalar are moved, since other noise
+        in the forward pass could flip a comparison.
+        """
+        numbers = itertools.count()
+
+        def moved(x: Array, spacing: float) -> Array:
+            x = jnp.asarray(x)
+            size = jnp.where(x == 0, 0, jnp.maximum(jnp.abs(x), jnp.finfo(x.dtype).tiny)).astype(jnp.float32)
+            noise = 2 * noise_for(x, seed, (str(next(numbers)),)) - 1
+            return x + (max(spacing, 1e-5) * noise * size).astype(x.dtype)
+
+        def rule(eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
+            if kind(eqn) not in _SUMS or not (spacing := min(_spacing(eqn), _BFLOAT16)):
+                return bind_through(rule, eqn, operands)
+            to_scalar, pairs = not type_of(eqn.outvars[0]).ndim, zip(eqn.invars, operands, strict=True)
+            is_moved = [(to_scalar or self._cotangent.of(var)) and is_inexact(x) for var, x in pairs]
+            return bind(eqn, [moved(x, spacing) if flag else x for x, flag in zip(operands, is_moved, strict=True)])
+
+        return run(self._program, args, rule)

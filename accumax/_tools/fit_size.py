@@ -141,7 +141,7 @@ def _report(memory: Mapping[int, Memory], size: int, args: Sequence[Argument], k
     if (each := _bytes_an_example(memory, size)) is not None:
         lines += [f"in all: {format_bytes(found.peak - each * size)} fixed, and {format_bytes(each)} for each example"]
     largest = [
-        f"{x.dtype}{list(x.shape)}: {format_bytes(x.nbytes)}{', shaped like logits' * may_be_logits(x, args[:1])}"
+        f"{x.dtype}{list(x.shape)}: {format_bytes(x.nbytes)}{', shaped like logits' * _may_be_logits(x, args[:1])}"
         + (f", made at {x.line}" if x.line else "")
         for x in found.largest[:3]
     ]
@@ -152,7 +152,7 @@ def _report(memory: Mapping[int, Memory], size: int, args: Sequence[Argument], k
             *(["The largest arrays in the scratch:", *(f"  {line}" for line in largest)] if largest else []),
             f"Compiled sizes {tried}.",
             "To need less:",
-            *(f"- {remedy}" for remedy in remedies(found, (args, kwargs))),
+            *(f"- {remedy}" for remedy in _remedies(found, (args, kwargs))),
         ]
     )
 
@@ -193,7 +193,7 @@ def _parse_budget(budget: float | str | None) -> int:
     return parse_bytes("budget", budget)
 
 
-def may_be_logits(x: Intermediate, params: PyTree) -> bool:
+def _may_be_logits(x: Intermediate, params: PyTree) -> bool:
     """Recognise an array that has an axis as long as a vocabulary: the long side of a matrix far from square."""
     shapes = [matrix.shape for matrix in _arrays(params) if matrix.ndim == 2]
     if sorted(x.shape) in map(sorted, shapes):  # It is a parameter's transpose, or that of its gradient.
@@ -201,7 +201,7 @@ def may_be_logits(x: Intermediate, params: PyTree) -> bool:
     return any(max(shape) > 4 * min(shape) and max(shape) in x.shape for shape in sorted(shapes, key=max)[-1:])
 
 
-def remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
+def _remedies(memory: Memory, arguments: PyTree) -> Iterator[str]:
     """Yield each remedy that is worth a twentieth of the peak."""
     uses, params = memory.uses, arguments[0][:1]
     largest = max((x.nbytes for x in memory.largest[:1] if "accumax.chunked" not in x.scopes), default=0)

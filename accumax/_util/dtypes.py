@@ -41,6 +41,11 @@ def is_narrow(x: Shaped) -> bool:
     return is_inexact(x) and dtype_of(x).itemsize < 4
 
 
+def casts_only_round(dtypes: Iterable[np.dtype]) -> bool:
+    """A cast to 8 bits or to an integer, or from a complex number, does more than that."""
+    return all(jnp.issubdtype(x, jnp.floating) and x.itemsize > 1 for x in dtypes)
+
+
 def promote(*dtypes: DTypeLike) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
         return jax.dtypes.canonicalize_dtype(functools.reduce(jnp.promote_types, dtypes))

@@ -7,8 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from accumax._util.dtypes import Shaped
-from accumax._util.mesh_axes import as_axes, device_count
-from accumax._util.sharding import explicit_sharding, mesh_of, typed_spec, with_spec
+from accumax._util.sharding import as_axes, device_count, explicit_sharding, mesh_of, typed_spec, with_spec
 from accumax._util.trees import PyTree
 
 

@@ -15,18 +15,23 @@ from jax.typing import ArrayLike, DTypeLike
 
 from accumax._util.checks import check_scalar
 from accumax._util.leading_axis import where_rows
-from accumax._util.mesh_axes import (
+from accumax._util.sharding import (
+    AnyMesh,
     Axes,
     Spec,
     are_unbound,
+    constrain_leading,
     describe_axes,
     device_count,
+    full_on,
     gather_all,
     keep_axes,
+    placement,
+    typed_spec,
     vary,
     varying_axes,
+    with_spec,
 )
-from accumax._util.sharding import AnyMesh, constrain_leading, full_on, placement, typed_spec, with_spec
 from accumax._util.trees import Path, PyTree, describe
 
 Result = TypeVar("Result")

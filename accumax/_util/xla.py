@@ -16,8 +16,7 @@ from jax.typing import ArrayLike
 
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import where_rows
-from accumax._util.mesh_axes import varying_axes
-from accumax._util.sharding import typed_spec, with_spec
+from accumax._util.sharding import typed_spec, varying_axes, with_spec
 
 Tree = TypeVar("Tree")
 Key = TypeVar("Key")

@@ -7,12 +7,11 @@ import optax
 from jax.typing import DTypeLike
 
 from accumax._sparse.row_buffers import Capacity
-from accumax._util.averages import Reduction
 from accumax._util.checks import check_choice, checked_transform, static_count
 from accumax._util.dtypes import check_sum_dtype
-from accumax._util.mesh_axes import AxisName, as_axes
 from accumax._util.replicas import Replicas
-from accumax._util.sharding import initializer
+from accumax._util.sharding import AxisName, as_axes, initializer
+from accumax._util.sums import Reduction
 from accumax._util.trees import PyTree
 from accumax._window.inner import Gate
 from accumax._window.state import check_metrics

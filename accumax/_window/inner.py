@@ -67,6 +67,11 @@ class Extras(NamedTuple):
     def offering(self, **offers: Argument) -> "Extras":
         return Extras({**self.given, **offers}, {*self.offered, *offers})
 
+    def with_defaults(self, **offers: Argument) -> "Extras":
+        """Offer those that the user has not given."""
+        offers = {name: x for name, x in offers.items() if name not in self.given}
+        return Extras({**offers, **self.given}, {*self.offered, *offers})
+
 
 class Updating(NamedTuple):
     """The caller wants the updates, and applies them itself."""

@@ -11,11 +11,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from accumax._sparse.row_buffers import RowBufferState, RowSumState
-from accumax._util.averages import NEUTRAL, REDUCTIONS, Reduction, add_weighted, average, metric_total
 from accumax._util.checks import check_choice, check_not_negative, check_scalar, known
 from accumax._util.dtypes import is_usable_factor
 from accumax._util.protocol import Traits, states_that
 from accumax._util.rounding import seed_of
+from accumax._util.sums import NEUTRAL, REDUCTIONS, Reduction, add_weighted, average, metric_total
 from accumax._util.trees import PyTree, nodes_of
 
 

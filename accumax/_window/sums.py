@@ -14,12 +14,10 @@ from jax.typing import DTypeLike
 from accumax._sparse.gradients import Gradient, Gradients, Leaf, as_term
 from accumax._sparse.row_buffers import Capacity, RowBuffer, RowBufferState, RowSum, RowSumState, table_key
 from accumax._sparse.row_sparse import is_sparse
-from accumax._util.averages import average, weighted
 from accumax._util.dtypes import is_inexact, is_narrow, storage_dtype
-from accumax._util.mesh_axes import device_count
 from accumax._util.replicas import Replicas
-from accumax._util.sharding import match_type
-from accumax._util.sums import Sum
+from accumax._util.sharding import device_count, match_type
+from accumax._util.sums import Sum, average, weighted
 from accumax._util.trees import Path, PyTree, describe, flatten_named, is_absent
 from accumax._util.xla import zero_if
 from accumax._window.state import AccumulateState

@@ -13,13 +13,12 @@ from jax.typing import ArrayLike
 from accumax._jaxpr.run_if import run_if
 from accumax._sparse.gradients import Gradient, Gradients, refuse_overwritten
 from accumax._sparse.row_sparse import RowSparse, is_sparse, map_values, sum_over_devices
-from accumax._util.averages import Reduction, average
 from accumax._util.checks import check_count, is_traced, known, refuse_near_misses
 from accumax._util.dtypes import is_narrow, scalar_dtype
 from accumax._util.leading_axis import whole_rows
-from accumax._util.mesh_axes import Axes, are_unbound, describe_axes, varying_axes
 from accumax._util.protocol import check_inner_state
-from accumax._util.sharding import match_type
+from accumax._util.sharding import Axes, are_unbound, describe_axes, match_type, varying_axes
+from accumax._util.sums import Reduction, average
 from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
 from accumax._util.xla import zero_if
 from accumax._window.inner import Extras, Gate, Updates, Use, WindowUpdate, gated

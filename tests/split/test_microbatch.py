@@ -14,7 +14,7 @@ from jax import lax
 
 import accumax
 from accumax._split import emitter, parts
-from accumax._split.microbatches import Cut, Microbatch
+from accumax._split.slicing import Cut, Microbatch
 from benchmarks import transformer
 from tests.helpers import ON_A_GPU, assert_close, assert_same_bits, needs_nnx, nnx, normal, peak, scratch
 from tests.split import losses

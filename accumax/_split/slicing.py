@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._util.leading_axis import explicit_row_devices, join_runs, row_devices, split_runs, take_rows, whole_rows
-from accumax._util.mesh_axes import as_axes, device_count
-from accumax._util.sharding import explicit_sharding, mesh_of, on_current_mesh, typed_spec
+from accumax._util.sharding import as_axes, device_count, explicit_sharding, mesh_of, on_current_mesh, typed_spec
 from accumax._util.trees import PyTree
 from accumax._util.xla import kept_as_loop
 
@@ -67,12 +66,9 @@ class Microbatch(NamedTuple):
 
     def here(self) -> "Microbatch":
         """Return it for use in the current region, where JAX may treat explicit axes as automatic."""
-        is_same_body = mesh_of(self.start).manual_axes == jax.sharding.get_abstract_mesh().manual_axes
-        return (
-            self._replace(number=on_current_mesh(self.number), start=on_current_mesh(self.start))
-            if is_same_body
-            else self
-        )
+        if mesh_of(self.start).manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
+            return self
+        return self._replace(number=on_current_mesh(self.number), start=on_current_mesh(self.start))
 
     def part(self, x: Array, cut: Cut) -> Array:
         factors, length = cut.as_factors(x), self.size // self.runs
