@@ -55,7 +55,7 @@ def test_read_before_written(loss, size):
 @pytest.mark.parametrize(("ids", "on_the_cpu"), [(81_920, 1.4), (8192, 3.5)])
 def test_gathered_rows(ids, on_the_cpu):
     """The gathered state would take one more buffer: for an H100 without `behind_barrier`, and on a CPU, with too few
-    ids for tiles, without the middle axis in `tiles.gather`."""
+    ids for tiles, without the middle axis in `cpu_tiles.gather`."""
     table, tx = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), accumax.sparse_rows(accumax.adagrad(0.1))
     grad = jax.eval_shape(lambda: accumax.RowSparse(jnp.zeros(ids, int), jnp.zeros((ids, 64)), 10**6))
     buffers = scratch(stepper(tx), table, jax.eval_shape(tx.init, table), grad, donate=(0, 1)) / (ids * 64 * 4)

@@ -69,9 +69,8 @@ def _largest_of_groups(x: Array) -> Array:
     if length % GROUP:
         x = jnp.pad(x, [*[(0, 0)] * len(leading), (0, -length % GROUP)])
     groups = jnp.reshape(x, (*leading, x.shape[-1] // GROUP, GROUP), out_sharding=explicit_sharding(x, spec))
-    # For a maximum of floats, XLA's CPU back end first stores all its operands. It fuses a maximum of integers, and
-    # floats that are not negative are ordered as their bits are.
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(groups, jnp.int32).max(axis=-1), jnp.float32)
+    # For a maximum of floats, XLA's CPU back end first stores all its operands. It fuses a maximum of integers.
+    return _from_bits(_bits(groups).max(axis=-1))
 
 
 def _for_elements(scales: Array, like: Array) -> Array:
@@ -81,35 +80,50 @@ def _for_elements(scales: Array, like: Array) -> Array:
     return with_spec(spread[..., : like.shape[-1]], typed_spec(like), like)
 
 
-def _level(magnitude: Array, dtype: DTypeLike) -> Array:
-    """Return what a code stands for, as a share of the scale."""
-    square = jnp.square(magnitude * (1 / jnp.iinfo(dtype).max))
-    return square if dtype == jnp.int8 else jnp.square(square)
+def _power(x: Array, dtype: DTypeLike) -> Array:
+    """Return sign(x) · |x| ** power, for the codes of this dtype."""
+    return x * jnp.abs(x) if dtype == jnp.int8 else jnp.square(jnp.square(x))
 
 
 def dequantize(stored: Quantized) -> Array:
-    codes = jnp.asarray(stored.codes).astype(jnp.float32)
-    return (
-        _for_elements(jnp.asarray(stored.scales), codes) * jnp.sign(codes) * _level(jnp.abs(codes), stored.codes.dtype)
-    )
+    codes, dtype = jnp.asarray(stored.codes).astype(jnp.float32), stored.codes.dtype
+    return _for_elements(jnp.asarray(stored.scales), codes) * _power(codes * (1 / jnp.iinfo(dtype).max), dtype)
 
 
 def quantize(x: Array, like: Quantized, noise: Array | float) -> Quantized:
     """Round up with the odds that make the mean exact. Rounded to nearest, a slow average would never decay."""
-    # A square that has overflowed would make the scale infinite, and its whole group NaN.
-    dtype, x = like.codes.dtype, jnp.clip(x.astype(jnp.float32), -_LARGEST, _LARGEST)
+    # On a CPU this is bound by arithmetic. A float's minimum, sign or cast to an integer takes several instructions
+    # there, to deal with NaN, where an integer's takes one. So those are done on the bits.
+    dtype, x = like.codes.dtype, x.astype(jnp.float32)
     largest = _largest_of_groups(jnp.abs(x))
-    scales = match_type(jnp.where(largest > 0, 2 * power_of_two_below(largest), largest), like.scales)
+    # A square that has overflowed would make the scale infinite, and its whole group NaN.
+    above = 2 * power_of_two_below(jnp.minimum(largest, _LARGEST))
+    scales = match_type(jnp.where(largest > 0, above, largest), like.scales)
+
     # This is |x| / scale, as a product, since on a CPU XLA would store the quotients. The reciprocal of the largest
     # scale is subnormal and would be flushed to 0, so twice the reciprocal is taken, and the product halved.
-    share = jnp.abs(x) * _for_elements(2 / jnp.where(scales == 0, 1, scales), x) * 0.5
-    below = jnp.floor(jnp.iinfo(dtype).max * jnp.sqrt(share if dtype == jnp.int8 else jnp.sqrt(share)))
-    low, high = _level(below, dtype), _level(below + 1, dtype)
-    codes = jnp.minimum(jnp.where(noise * (high - low) < share - low, below + 1, below), jnp.iinfo(dtype).max)
+    top = _power(jnp.float32(jnp.iinfo(dtype).max), dtype)
+    target = jnp.abs(x) * _for_elements(2 / jnp.where(scales == 0, 1, scales), x) * (0.5 * top)
+    target = _from_bits(jnp.minimum(_bits(target), _bits(top)))  # The power of the ideal code, which is a fraction.
+    below = jnp.floor(jnp.sqrt(target if dtype == jnp.int8 else jnp.sqrt(target)))
+    low, high = _power(below, dtype), _power(below + 1, dtype)
+    rounds_up = noise * (high - low) < target - low
+    codes = _bits(below + 2.0**23) - _bits(jnp.float32(2.0**23))  # From 2²³ on, floats are 1 apart.
+
     # Adam divides the first moment by the root of the second. Among the lowest codes a step is a large factor, so there
     # the first is never rounded up. The second does not use them: it would wander far below its true value among them.
     if dtype == jnp.int8:
-        codes = jnp.where(below < _COARSE, below, codes)
+        codes = jnp.where(rounds_up & (codes >= _COARSE), codes + 1, codes)
+        codes = jnp.where(x < 0, -codes, codes)
     else:
-        codes = jnp.where(x > 0, jnp.maximum(codes, _LOWEST_SQUARE), 0)
-    return Quantized(match_type(jnp.sign(x) * codes, like.codes), scales)
+        codes = jnp.where(x > 0, jnp.maximum(jnp.where(rounds_up, codes + 1, codes), _LOWEST_SQUARE), 0)
+    return Quantized(match_type(codes, like.codes), scales)
+
+
+def _bits(x: Array) -> Array:
+    """Floats that are not negative are ordered as their bits are."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)

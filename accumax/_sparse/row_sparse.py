@@ -6,11 +6,12 @@ from typing import NoReturn, Self, TypeGuard, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
+from accumax._sparse.cpu_tiles import merge_in_tiles, tile_size
 from accumax._util.checks import static_count
 from accumax._util.dtypes import is_inexact, wide, widen
 from accumax._util.grouping import group_by_sorting, group_quickly
@@ -219,8 +220,15 @@ def merged(rows: RowSparse) -> RowSparse:
 
 
 def merged_sum(parts: Sequence[RowSparse]) -> RowSparse:
-    """Return `merged(concatenate_rows(parts))`, without a buffer for the concatenation."""
-    return _sum_duplicates(parts, group_quickly)
+    """Return `merged(concatenate_rows(parts))`, with one buffer for both."""
+    at_once, joined = _sum_duplicates(parts, group_quickly), concatenate_rows(parts)
+    if (size := tile_size(joined.values, joined.ids)) is None:
+        return at_once
+    ids, values = lax.platform_dependent(
+        cpu=lambda: merge_in_tiles(joined.ids, joined.values, joined.num_rows, size),
+        default=lambda: (at_once.ids, at_once.values),
+    )
+    return distinct_rows(ids, values, joined.num_rows)
 
 
 def _sum_duplicates(parts: Sequence[RowSparse], group: Callable[[Array, int], tuple[Array, Array]]) -> RowSparse:

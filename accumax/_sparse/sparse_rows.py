@@ -13,7 +13,7 @@ from jax.tree_util import keystr
 
 from accumax._jaxpr.calls import equations
 from accumax._jaxpr.interpreter import trace
-from accumax._sparse.cpu_tiles import gather, in_tiles_on_a_cpu
+from accumax._sparse.cpu_tiles import gather, update_in_tiles_on_a_cpu
 from accumax._sparse.gradients import Gradients, Leaf
 from accumax._sparse.row_sparse import RowSparse, distinct_rows, is_row, is_sparse, merged
 from accumax._util.checks import checked_transform
@@ -22,7 +22,7 @@ from accumax._util.leading_axis import put_rows, whole_rows
 from accumax._util.per_tensor import Mask, find_tables
 from accumax._util.protocol import states_that
 from accumax._util.sharding import initializer, match_type
-from accumax._util.sums import weighted
+from accumax._util.sums import Rows, weighted
 from accumax._util.trees import Argument, Path, PyTree, describe, describe_all, flatten_named, is_absent
 
 
@@ -84,7 +84,7 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
             return grads.pick(changes, given), state_def.flatten_up_to(row_state)
 
         touched = {
-            path: _Touched(x.values, gather(weights[path], x), [gather(stored[i], x) for i in places[path]])
+            path: _Touched(x.values, gather(weights[path], x.ids), [gather(stored[i], x.ids) for i in places[path]])
             for path, x in tables.items()
         }
         if tables:
@@ -107,7 +107,8 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
                 weighted(changes[path], is_row(rows)),
                 [put_rows(stored[i], rows.ids, results[i]) for i in places[path]],
             )
-            values, new = in_tiles_on_a_cpu(update_rows, rows, weights[path], old, at_once)
+            grad = Rows(rows.ids, rows.values)
+            values, new = update_in_tiles_on_a_cpu(update_rows, grad, rows.num_rows, weights[path], old, at_once)
             for i, x in zip(places[path], new, strict=True):
                 new_state[i] = x
             return distinct_rows(rows.ids, values, rows.num_rows)

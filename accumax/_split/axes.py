@@ -306,5 +306,6 @@ RULES: dict[str, Callable[[JaxprEqn], Iterable[Group]]] = {
     "squeeze": _moved(_without("dimensions")),
     "stack": lambda eqn: _with_new_axis(eqn, eqn.params["axis"]),
     "transpose": _moved(lambda eqn: eqn.params["permutation"]),
+    "tridiagonal_solve": _leading(1),
     "unstack": _moved(_without("axis")),
 }

@@ -54,7 +54,8 @@ def accumulate(
             bfloat16 sum is rounded stochastically, so that a long window does not stall.
         skip_nonfinite: Give weight 0 to a batch whose gradient holds NaN or infinity.
         gate: `"loop"` runs `inner` only when a window closes. `"select"` has no branch: it runs `inner` on every call
-            and drops the result. Both give the same numbers and state. `"auto"`, the default, chooses `"loop"`.
+            and drops the result; with `axis_name`, only the all-reduce stays behind one. Both give the same numbers and
+            state. `"auto"`, the default, chooses `"loop"`.
         max_rows: A dict `{pattern: ids}` of the tables whose `RowSparse` gradients are kept as rows. A pattern is a
             regular expression to search for in each `/`-joined path, and the first that matches a table gives the ids
             that a window holds of it (on each device), duplicates included. Other `RowSparse` gradients are added into

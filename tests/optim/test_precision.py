@@ -1,6 +1,7 @@
 """Master weights, stochastic rounding, and moments in 16 and 8 bits."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -241,3 +242,13 @@ def test_settings_that_were_rounded_to_bfloat16_are_refused(adamw, wrap):
     with pytest.raises(ValueError, match=r"rounded to bfloat16.*hyperparam_dtype"):
         step()
     assert_close(step(hyperparam_dtype=jnp.float32), jnp.full(2, 0.75), atol=2**-8)
+
+
+def test_no_element_is_encoded_by_a_float_operation_that_checks_for_nan():
+    """On a CPU, each of these takes several instructions."""
+    params, tx = jnp.ones((64, 128)), adamw(0.1, state_bits=8)
+    text = jax.jit(stepper(tx)).lower(params, tx.init(params), params).as_text()
+    assert "64x128xi8" in text
+    assert not re.findall(
+        r"stablehlo.(?:sign|clamp|minimum|maximum) .*64x128xf32|64x128xf32>\) -> .*xu?i8>", text.split("\n", 2)[2]
+    )

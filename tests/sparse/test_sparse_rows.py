@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,8 @@ import pytest
 import accumax
 from accumax import RowSparse, sparse_rows
 from accumax._sparse import cpu_tiles as tiles
-from tests.helpers import assert_close, assert_same_bits, normal, on_a_cpu, scratch, stepper, train
+from accumax._sparse import row_sparse
+from tests.helpers import assert_close, assert_same_bits, compiled, normal, on_a_cpu, scratch, stepper, train
 
 TABLE = normal(0, 6, 3)
 
@@ -155,9 +158,32 @@ def test_tiles_give_what_all_rows_at_once_give_and_are_only_for_a_cpu(name, monk
 
     expected, before = train(tx, grads, params), [loops("cpu"), loops("cuda")]
     monkeypatch.setattr(tiles, "TILE_BYTES", 64)
+    monkeypatch.setattr(row_sparse, "tile_size", lambda *_: None)  # The loops that are counted are not the merge's.
     unkeyed = lambda tree: [x for x in jax.tree.leaves(tree) if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
     assert_close(unkeyed(train(tx, grads, params)), unkeyed(expected))
     assert (loops("cpu") > before[0], loops("cuda")) == (TILED[name][1], before[1])
+
+
+IDS = {
+    "distinct": np.arange(67)[::-1],
+    "equal": np.full(67, 5),
+    "with padding": np.random.default_rng(0).integers(-9, 99, 67),
+    "padding at the end": np.where(np.arange(67) < 20, np.arange(67) % 7, -1),
+    "only padding": np.full(67, -1),
+}
+
+
+def test_rows_that_are_merged_in_tiles_add_up_as_numpy_does(monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", 64)
+    norm = lambda values, ids: accumax.global_norm(RowSparse(ids, values, 90))
+    run = jax.jit(lambda values, ids: (RowSparse(ids, values, 90).to_dense(), *jax.value_and_grad(norm)(values, ids)))
+    for name, ids in IDS.items():
+        is_real, values, table = (ids >= 0) & (ids < 90), np.float64(normal(0, 67, 2)), np.zeros((90, 2))
+        np.add.at(table, ids[is_real], values[is_real])
+        found = run(np.where(is_real[:, None], values, np.nan), ids)
+        assert_close(found[:2], (table, np.linalg.norm(table)))
+        if name != "only padding":
+            assert_close(found[2], is_real[:, None] * table[ids % 90] / np.linalg.norm(table))
 
 
 def test_the_rows_that_the_last_tile_shares_are_updated_once(monkeypatch):
@@ -180,3 +206,24 @@ def test_many_ids_take_one_buffer_of_scratch(inner):
     grad = jax.eval_shape(lambda: RowSparse(jnp.zeros(81_920, int), jnp.zeros((81_920, 64)), 10**6))
 
     assert scratch(stepper(tx), table, jax.eval_shape(tx.init, table), grad, donate=(0, 1)) < 30e6
+
+
+@pytest.mark.counts
+@on_a_cpu
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_step_on_bags_takes_one_buffer_of_rows(power):
+    """Above 32 MB, glibc would map the scratch afresh for every call."""
+    table, tx = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), sparse_rows(accumax.adagrad(0.1, rowwise=True))
+    step = accumax.make_step(accumax.batch_grad(lambda t, ids: (t[ids].sum(1) ** power).sum(1), sparse=True), tx)
+    ids = jax.ShapeDtypeStruct((4096, 20), jnp.int32)
+    assert scratch(step, table, jax.eval_shape(tx.init, table), ids, donate=(0, 1)) < 30e6
+
+
+@pytest.mark.counts
+@on_a_cpu
+def test_the_state_of_a_tile_is_gathered_inside_a_kernel_of_arithmetic():
+    table, tx = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), sparse_rows(accumax.adagrad(0.1))
+    grad = jax.eval_shape(lambda: RowSparse(jnp.zeros(81_920, int), jnp.zeros((81_920, 64)), 10**6))
+    text = compiled(stepper(tx), table, jax.eval_shape(tx.init, table), grad, donate=(0, 1)).as_text()
+    gathers = re.findall(r"(ROOT )?%\S+ = f32\[2048,1,64\]\S* gather\(", text)
+    assert gathers == [""]

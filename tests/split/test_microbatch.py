@@ -51,6 +51,16 @@ def test_it_finds_the_batch_by_position_or_by_name_and_along_any_axis():
     assert is_split(*(jax.grad(lambda w, x, y, f=f: f(w, x, y=y)) for f in (fn, split)), *args)
 
 
+def test_each_example_solves_its_own_tridiagonal_system():
+    def spline(w, x):
+        y, ones = jnp.tanh(x @ w), jnp.ones(x.shape[:2])
+        return jnp.sin(lax.linalg.tridiagonal_solve(ones.at[:, 0].set(0), 4 * ones, ones.at[:, -1].set(0), y)).mean()
+
+    split = accumax.microbatch(whole := jax.grad(spline), 1, 2)
+    assert_close(jax.jit(split)(W, X), jax.jit(whole)(W, X))
+    assert is_split(whole, split, W, normal(0, 64, 16, 6))
+
+
 def test_a_linen_step_is_unchanged():
     loss_fn, params, batch = losses.batch_norm(12)
 
