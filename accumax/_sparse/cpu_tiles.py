@@ -124,16 +124,15 @@ def _for_each_tile(
     count = len(values)
     end = jnp.where(is_real, jnp.arange(count) + 1, 0).max()
 
-    def step(index: Array, carry: tuple[Array, State, Array]) -> tuple[Array, State, Array]:
-        values, state, old = carry
-        start, is_needed = jnp.minimum(index * size, count - size), index * size < end
-        # The tile is sliced out in a branch of its own. XLA would otherwise fuse the slice into kernels that also
-        # overwrite `values`, and would copy all of `values` to keep the old ones for them.
-        values, old = run_if(is_needed, lambda x: (x[0], lax.dynamic_slice_in_dim(x[0], start, size)), (values, old))
-        tile = _Tile(start, old, start + jnp.arange(size, dtype=start.dtype) >= index * size)
-        return *run_if(is_needed, lambda x: rewrite(*x, tile), (values, state)), old
+    def step(index: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
+        start = jnp.minimum(index * size, count - size)
+        is_new = start + jnp.arange(size, dtype=start.dtype) >= index * size
+        # The tile is sliced out before the branch, and so is stored. XLA would otherwise fuse the slice into kernels
+        # that also overwrite `values`, and would copy all of `values` to keep the old ones for them.
+        tile = _Tile(start, lax.dynamic_slice_in_dim(carry[0], start, size), is_new)
+        return run_if(index * size < end, lambda x: rewrite(*x, tile), carry)
 
-    return lax.fori_loop(0, -(-count // size), step, (values, state, jnp.zeros_like(values[:size])))[:2]
+    return lax.fori_loop(0, -(-count // size), step, (values, state))
 
 
 def _mixes_rows(program: Program, count: int) -> bool:
