@@ -84,7 +84,7 @@ AnyTable: TypeAlias = Table | Derived
 
 def _take(x: Array, ids: Array) -> Array:
     """Around a gather with `out_sharding`, JAX treats explicit axes as automatic. A table comes from outside that."""
-    with on_own_mesh(x := jnp.asarray(x)):
+    with on_own_mesh(x):
         found = take_rows(x, on_current_mesh(ids))
     return on_current_mesh(found)
 

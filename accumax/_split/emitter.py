@@ -59,8 +59,8 @@ class Emitter:
         if kind == "whole" or self._microbatch is None or (kind == "sum" and is_zero(value)):
             return whole
         if isinstance(kind, Cut):
-            with on_own_mesh(whole := jnp.asarray(whole)):
-                values[value, kind] = self._microbatch.here().part(whole, kind)
+            with on_own_mesh(whole):
+                values[value, kind] = self._microbatch.here().part(jnp.asarray(whole), kind)
         else:  # A whole value joins a sum as a term of the first microbatch.
             values[value, kind] = jnp.where(self._microbatch.here().number == 0, whole, jnp.zeros_like(whole))
         return values[value, kind]

@@ -37,7 +37,7 @@ def _picked(block: PyTree, axis: int, length: int) -> int | None:
     """Return the axis of an array that an axis of the grid picks from, None if it is unread, and -1 for other uses."""
     index_map = Program.of(block.index_map_jaxpr)
     position = index_map.inputs[axis]
-    if any(x is position for eqn in index_map.eqns for x in eqn.invars):
+    if block.index_map_jaxpr.consts or any(x is position for eqn in index_map.eqns for x in eqn.invars):
         return -1
     found = [i for i, x in enumerate(index_map.outputs) if x is position]
     if not found:
@@ -57,7 +57,7 @@ def kernel_settings(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[
         if isinstance(place, int) and results[0][place] != old[len(operands)][place]:
             grid[axis] = results[0][place]
     blocks = tuple(
-        dataclasses.replace(block, array_aval=block.array_aval.update(shape=shape), allow_captured_consts=True)
+        dataclasses.replace(block, array_aval=block.array_aval.update(shape=shape))
         for block, shape in zip(mapping.block_mappings, new[-len(mapping.block_mappings) :], strict=True)
     )
     return {
