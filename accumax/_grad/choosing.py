@@ -15,7 +15,7 @@ from accumax._grad.plan import CallPlan
 from accumax._mining.selectors import Selection, Selector, run_selector
 from accumax._sparse.row_sparse import sum_over_devices
 from accumax._split.slicing import Outputs
-from accumax._util.leading_axis import take_rows, where_rows, whole_rows
+from accumax._util.leading_axis import in_range, take_rows, where_rows, whole_rows
 from accumax._util.sharding import gather_all
 from accumax._util.sums import average, weighted
 from accumax._util.trees import PyTree
@@ -53,7 +53,7 @@ def choose(select: Selector, plan: CallPlan, key: PyTree, state: PyTree) -> Choi
     rows = selection.indices
     if axes:
         rows -= lax.axis_index(axes).astype(rows.dtype) * examples.size
-    is_own = selection.valid & (rows >= 0) & (rows < examples.size)
+    is_own = selection.valid & in_range(rows, examples.size)
     chosen = (examples.masked if call.options.coupled else examples.chosen)(rows, is_own)
     return Choice(chosen, selection, rows, is_own, has_diverged)
 

@@ -18,7 +18,7 @@ from accumax._jaxpr.interpreter import Program, trace
 from accumax._jaxpr.run_if import run_if
 from accumax._sparse.tables import keeps_rows
 from accumax._util.grouping import group_by_hashing
-from accumax._util.leading_axis import put_rows, take_rows, where_rows
+from accumax._util.leading_axis import in_range, put_rows, take_rows, where_rows
 from accumax._util.sharding import mesh_of, same_type
 from accumax._util.sums import Rows
 from accumax._util.trees import PyTree
@@ -38,7 +38,7 @@ def gather(x: PyTree, ids: Array, in_a_tile: bool = False) -> PyTree:
     if x is None:
         return None
     found = take_rows(x, ids)[:, None]  # For the middle axis, see `_sum_duplicates`.
-    found = where_rows((ids >= 0) & (ids < len(x)), _as_quotient(found) if in_a_tile else found)
+    found = where_rows(in_range(ids, len(x)), _as_quotient(found) if in_a_tile else found)
     # Without the barrier, XLA's GPU back end gives the rows one more buffer than it needs.
     return behind_barrier(found)[:, 0]
 
@@ -64,7 +64,7 @@ def merge_in_tiles(ids: Array, values: Array, num_rows: int, size: int) -> tuple
     The ids come out in the order of their first occurrence, so no value is added to a row after its own. A tile can
     therefore be taken out, and added back into the same array.
     """
-    is_real = (ids >= 0) & (ids < num_rows)
+    is_real = in_range(ids, num_rows)
     ids, places = group_by_hashing(jnp.where(is_real, ids, num_rows), num_rows)
 
     def add_back(sums: Array, _: None, tile: _Tile) -> tuple[Array, None]:
@@ -92,10 +92,10 @@ def update_in_tiles_on_a_cpu(
     def update_tile(values: Array, state: list[Array], tile: _Tile) -> tuple[Array, list[Array]]:
         ids = tile.ids_among(grad.ids)
         change, new = traced.closure_converted()(*inputs(ids, tile.values, state))
-        values = tile.written(values, where_rows((ids >= 0) & (ids < num_rows), change))
+        values = tile.written(values, where_rows(in_range(ids, num_rows), change))
         return values, [put_rows(x, ids, rows) for x, rows in zip(state, new, strict=True)]
 
-    is_real = (grad.ids >= 0) & (grad.ids < num_rows)
+    is_real = in_range(grad.ids, num_rows)
     return lax.platform_dependent(
         cpu=lambda: _for_each_tile(update_tile, grad.values, state, is_real, size), default=lambda: at_once
     )

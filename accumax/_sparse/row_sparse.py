@@ -15,7 +15,7 @@ from accumax._sparse.cpu_tiles import merge_in_tiles, tile_size
 from accumax._util.checks import static_count
 from accumax._util.dtypes import is_inexact, wide, widen
 from accumax._util.grouping import group_by_sorting, group_quickly
-from accumax._util.leading_axis import put_rows, take_rows, whole_rows
+from accumax._util.leading_axis import in_range, put_rows, take_rows, whole_rows
 from accumax._util.sharding import Axes, explicit_sharding, gather_all, typed_spec
 from accumax._util.trees import PyTree
 
@@ -204,7 +204,7 @@ def is_sparse(node: object) -> TypeGuard[RowSparse]:
 
 def is_row(rows: RowSparse) -> Array:
     """Return which entries are not padding."""
-    return (rows.ids >= 0) & (rows.ids < rows.num_rows)
+    return in_range(rows.ids, rows.num_rows)
 
 
 def distinct_rows(ids: Array, values: Array, num_rows: int) -> RowSparse:
@@ -221,12 +221,16 @@ def merged(rows: RowSparse) -> RowSparse:
 
 def merged_sum(parts: Sequence[RowSparse]) -> RowSparse:
     """Return `merged(concatenate_rows(parts))`, with one buffer for both."""
-    at_once, joined = _sum_duplicates(parts, group_quickly), concatenate_rows(parts)
+    joined = concatenate_rows(parts)
     if (size := tile_size(joined.values, joined.ids)) is None:
-        return at_once
+        return _sum_duplicates(parts, group_quickly)
+
+    def at_once() -> tuple[Array, Array]:
+        rows = _sum_duplicates(parts, group_quickly)
+        return rows.ids, rows.values
+
     ids, values = lax.platform_dependent(
-        cpu=lambda: merge_in_tiles(joined.ids, joined.values, joined.num_rows, size),
-        default=lambda: (at_once.ids, at_once.values),
+        cpu=lambda: merge_in_tiles(joined.ids, joined.values, joined.num_rows, size), default=at_once
     )
     return distinct_rows(ids, values, joined.num_rows)
 

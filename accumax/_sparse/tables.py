@@ -18,7 +18,7 @@ from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, trace
 from accumax._jaxpr.scatters import sets_rows, with_rows_set
 from accumax._split.axes import Factor, groups, shapes
 from accumax._split.parts import resized
-from accumax._util.leading_axis import take_rows, where_rows
+from accumax._util.leading_axis import in_range, take_rows, where_rows
 from accumax._util.sharding import Axes, as_axes, device_count, on_current_mesh, on_own_mesh, typed_spec
 from accumax._util.trees import Path, PyTree, describe
 
@@ -48,7 +48,7 @@ class Table:
         if self.shard is None:
             return _take(self.array, ids)
         own = lax.all_gather(ids.astype(jnp.int32), self.axes, tiled=True) - lax.axis_index(self.axes) * len(self.shard)
-        found = where_rows((own >= 0) & (own < len(self.shard)), take_rows(self.shard, own))
+        found = where_rows(in_range(own, len(self.shard)), take_rows(self.shard, own))
         return lax.psum_scatter(found, self.axes, tiled=True)
 
 

@@ -54,6 +54,11 @@ def alike_along_rows(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: with_spec(x, typed_spec(first)[:1] + typed_spec(x)[1:], first), tree)
 
 
+def in_range(ids: Array, num_rows: int) -> Array:
+    """Return which ids name a row. The others are padding."""
+    return (ids >= 0) & (ids < num_rows)
+
+
 def where_rows(keep: Array, x: Array, other: ArrayLike | None = None) -> Array:
     """Return `x` where `keep`, which covers its leading axes, and `other` (by default zeros) elsewhere."""
     return jnp.where(along_rows(keep, x), x, jnp.zeros_like(x) if other is None else other)
