@@ -172,7 +172,7 @@ def module_step(grad_fn: GradFn) -> _ModuleStep:
         >>> from flax import nnx
         >>> model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
         >>> optimizer = nnx.Optimizer(model, accumax.accumulate(optax.sgd(1.0), every_k=4), wrt=nnx.Param)
-        >>> grad_fn = module_grad(lambda model, x: model(x).mean(), mean_over="examples", microbatch_size=2)
+        >>> grad_fn = module_grad(lambda model, x: model(x).mean(), microbatch_size=2)
         >>> step = nnx.jit(module_step(grad_fn), donate_argnums=(0, 1))
         >>> info = step(model, optimizer, jnp.ones((8, 3)), flush=True)
         >>> model.bias[...].tolist()

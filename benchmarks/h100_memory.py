@@ -60,7 +60,7 @@ def compile_module_step(params: Tree) -> Compiled:
         accumax.flax.module_step(grad_fn)(*objects, batch)
         return objects
 
-    grad_fn = accumax.flax.module_grad(loss_fn, mean_over=transformer.real_tokens, microbatch_size=1)
+    grad_fn = accumax.flax.module_grad(loss_fn, microbatch_size=1)
     batch = transformer.batch_shapes(4, sized(128, 8))
     return h100_target.compile_for_one(step, jax.eval_shape(create, params), batch, donate=(0,))
 

@@ -68,7 +68,7 @@ def decorated(
 
 
 def gradients(size: int | None, loss: Loss = transformer.mean_loss, **options: object) -> Callable[..., Tree]:
-    return accumax.batch_grad(loss, mean_over=transformer.real_tokens, microbatch_size=size, **options)
+    return accumax.batch_grad(loss, microbatch_size=size, **options)
 
 
 def fused(

@@ -34,6 +34,11 @@ SCRIPT_ENVIRONMENT = os.environ | {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # As in conftest.py, so that a script rounds as the tests do.
 }
 
+# These undo what conftest.py does to compile quickly.
+AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+if DEVICE == "cpu" and jax.__version_info__ < (0, 11):
+    AS_USERS_COMPILE["xla_cpu_use_fusion_emitters"] = True
+
 
 def crossed(**axes):
     """Parametrize with every value of the first two axes together, and the values of the others in turn."""

@@ -8,7 +8,20 @@ import accumax
 import accumax.flax
 from tests.helpers import ROOT
 
-FOLDERS = ["_util", "_jaxpr", "_split", "_sparse", "_optim", "_mining", "_window", "_grad", "_step", "_tools", "_flax"]
+FOLDERS = [
+    "_util",
+    "_jaxpr",
+    "_split",
+    "_forms",
+    "_sparse",
+    "_optim",
+    "_mining",
+    "_window",
+    "_grad",
+    "_step",
+    "_tools",
+    "_flax",
+]
 
 
 def test_only_what_is_exported_is_public():

@@ -1,5 +1,7 @@
 """A test for each hint in `accumax/_util/xla.py`, which fails without it on a CPU, for an H100, or both."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +33,17 @@ def test_own_zeros():
     """For an H100, the sum would share its zeros with the updates of a step that is skipped."""
     way = training.fused(optax.apply_if_finite(ADAMW, 3), 1)
     assert bytes_a_parameter(way) < (17.5 if ON_A_GPU else 21)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_add_rows(platform):
+    """On a mesh of TPUs, an affected XLA would lose terms that a scatter adds straight into a carried sum."""
+    grad = accumax.microbatch(jax.grad(lambda table, ids: jnp.sin(table[ids]).sum()), 1, 4)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        traced = jax.jit(grad).trace(*jax.device_put((jnp.ones((96, 8)), jnp.arange(16)), P("data")))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    goes_through_zeros = re.search(r"optimization_barrier.*tensor<96x8xf32>$", text, re.MULTILINE) is not None
+    assert goes_through_zeros == (platform == "tpu" and jax.__version_info__ < (0, 12))
 
 
 def test_kept_as_loop():

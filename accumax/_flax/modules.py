@@ -12,9 +12,10 @@ from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
 from accumax._grad.call import GradCall, GradInfo, Options
-from accumax._jaxpr.calls import kind
+from accumax._jaxpr.calls import name_of
 from accumax._jaxpr.flow import Facts, Flow, facts_of_leaves
 from accumax._jaxpr.interpreter import try_trace
+from accumax._jaxpr.primitives import traits_of
 from accumax._step.steps import take_step
 from accumax._util.trees import Argument, PyTree, describe_all
 from accumax._window.inner import Extras
@@ -23,9 +24,6 @@ Result = TypeVar("Result")
 Address: TypeAlias = PathParts
 """Where a variable is: the number of its object, of which the module is 0, and then its path."""
 Variables: TypeAlias = dict[Address, PyTree]
-
-# NNX's own transforms, such as `nnx.scan`, hand every variable back through these, whether or not it has changed.
-_ONLY_MOVE = ("broadcast_in_dim", "copy", "name", "pvary", "reshard", "sharding_constraint", "squeeze", "transpose")
 
 
 class _State(NamedTuple):
@@ -181,7 +179,9 @@ def _written(
         return [jax.tree.leaves(found[at]) for at in doubtful]
 
     def transfer(eqn: JaxprEqn, facts: Facts) -> Facts:
-        return facts if kind(eqn) in _ONLY_MOVE else facts | {"computed"}
+        # NNX's own transforms, such as `nnx.scan`, hand every variable back through views, even if it has not changed.
+        is_same = traits_of(eqn).role == "view" and name_of(eqn) not in ("convert_element_type", "reshape")
+        return facts if is_same else facts | {"computed"}
 
     doubtful = [at for at in addresses if not is_same(at)]
     if not doubtful or (traced := try_trace(new_values, [given[at] for at in doubtful])) is None:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from accumax._forms.algebra import FIXED, Flaw
+from accumax._forms.means import Mean, is_sum
 from accumax._grad.call import GradCall
-from accumax._grad.study import Study
-from accumax._split.forms import Form
+from accumax._grad.study import Output, Study, is_per_example
 from accumax._split.graph import at_line
 from accumax._util.checks import check_choice, warn
 from accumax._util.leading_axis import batch_size, leading_size
@@ -50,32 +51,32 @@ class AuxLayout(NamedTuple):
                 f"{describe_all(unknown, 'aux_reduction')} matches nothing in the aux, which has "
                 f"{describe_all(list(leaves), 'aux')}. Correct the name, or remove it."
             )
-        size, forms = leading_size(study.batch), study.results(lambda x: x.aux) if joined_by else {}
+        size, outputs = leading_size(study.batch), study.outputs(lambda x: x.aux) if joined_by else {}
         reductions: dict[Path, Reduction | None] = dict.fromkeys(leaves)
         for path, x in ((path, x) for path, x in leaves.items() if not is_absent(x)):
-            name, form = describe(path, "aux"), forms.get(path, Form())
+            name, output = describe(path, "aux"), outputs.get(path)
             if how := reduction_at(named, path):
-                if form.is_per_example and form.kind == "own":
+                if output and output.has_examples_first and "own" in output.form.sources:
                     raise ValueError(
                         f"aux_reduction covers {name}, which is per-example. Reduce it over the examples in loss_fn, "
                         "or let aux_reduction name only the metrics."
                     )
             elif not jnp.ndim(x):
-                how = _reduction_of(name, form, call, study, joined_by) if forms and call.options.exact else "mean"
-            elif joined_by and size is not None and not (jnp.shape(x)[0] == size and form.has_examples_first):
+                how = _reduction_of(name, output, call, study, joined_by) if output and call.options.exact else "mean"
+            elif joined_by and size is not None and not is_per_example(x, size, output):
                 raise ValueError(
                     f"{name} has shape {jnp.shape(x)} for {size} examples. It is not per-example, so with {joined_by} "
                     f"nothing says how its values combine. {_NOT_PER_EXAMPLE}"
                 )
             reductions[path] = how
-        pooled = study.pooled(call.options.axes) if "sum" in reductions.values() else None
+        pooled = study.pooled() if "sum" in reductions.values() else None
         return cls(treedef, reductions, flatten_named(pooled.aux)[0] if pooled else {})
 
     def warn_of_large_leaves(self, aux: PyTree, batch: PyTree) -> None:
         own, size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(batch)), batch_size(batch)
         for path, x in flatten_named(aux)[0].items():
-            is_per_example = not (self.reductions[path] or is_absent(x)) and x.shape[0] == size
-            if is_per_example and (each := math.prod(x.shape[1:])) >= max(_LARGE, _TIMES_THE_BATCH * own):
+            has_examples = not (self.reductions[path] or is_absent(x)) and x.shape[0] == size
+            if has_examples and (each := math.prod(x.shape[1:])) >= max(_LARGE, _TIMES_THE_BATCH * own):
                 warn(
                     f"{describe(path, 'aux')} has {each:,} elements for each example, as logits do. It is kept for the "
                     "whole batch, which undoes what microbatches save. Return what you compute from it instead: a "
@@ -97,6 +98,14 @@ class AuxLayout(NamedTuple):
         per_example = {path: x for path, x in leaves.items() if not self.reductions[path]}
         return per_example, {path: jnp.asarray(x) for path, x in leaves.items() if self.reductions[path]}
 
+    def from_each_example(self, aux: PyTree) -> PyTree:
+        """Return the aux of a batch, from that of each of its examples alone."""
+        per_example, metrics = self.split(aux)
+        rows = jax.tree.map(lambda x: x[:, 0], per_example)
+        return self.join(
+            rows | {path: getattr(jnp, str(self.reductions[path]))(x, axis=0) for path, x in metrics.items()}
+        )
+
     def counted_once(self, metrics: Mapping[Path, Array]) -> dict[Path, Array]:
         """Keep a sum that the loss has already taken over devices on the first of them alone."""
 
@@ -114,20 +123,24 @@ class AuxLayout(NamedTuple):
         return self.treedef.unflatten([leaves[path] for path in self.reductions])
 
 
-def _reduction_of(name: str, form: Form, call: GradCall, study: Study, joined_by: str) -> Reduction:
+def _reduction_of(name: str, metric: Output, call: GradCall, study: Study, joined_by: str) -> Reduction:
     """Return how a scalar that `aux_reduction` does not name is combined."""
-    if form.kind in ("max", "min"):
-        return form.kind
-    if form.kind in ("total", "fixed") and form.degree == 1 and study.knows_degrees:
+    for which in ("max", "min"):
+        if which in metric.form.sources:
+            return which
+    if is_sum(metric.form):
         return "sum"
-    loss = study.form or Form()
+    loss = study.loss
+    assert loss
     # Parts are weighed as their losses are, which is right for a mean of the same things.
-    is_mean = form.kind != "met" and (form.kind == "fixed" or form.divisor == loss.divisor or call.weights is not None)
+    weighed_by = loss.mean if isinstance(loss.mean, Mean) else Mean(None, None, 0)
+    is_mean = isinstance(mean := metric.mean, Mean) and (call.weights is not None or mean.has_count_of(weighed_by))
     # Beside `weights=`, examples that meet are all shown to the loss, whose metrics are then the whole batch's.
-    is_own_batch = call.options.coupled or study.has_statistics or loss.kind == "met"
-    if not (is_mean or is_own_batch):
+    is_own_batch = call.options.coupled or study.has_statistics or "met" in loss.form.sources
+    if not (is_mean or is_own_batch or metric.form.terms <= {FIXED}):
+        line = at_line(mean.node if isinstance(mean, Flaw) else None)
         raise ValueError(
-            f"{name} is no sum, extreme or mean of what the loss is a mean of{at_line(form.meeting)}, so with "
+            f"{name} is no sum, extreme or mean of what the loss is a mean of{line}, so with "
             f"{joined_by} it would not be the whole batch's. Return the sums that it is computed from; or, for the "
             'weighted mean of its parts, name it in aux_reduction as a "mean".'
         )

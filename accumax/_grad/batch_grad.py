@@ -53,15 +53,15 @@ def batch_grad(
     - `select_key`: goes to the selector.
     - `state`: the model state, with `has_state`.
 
-    A window, `axis_name` and `select` join results that were computed apart. They refuse a loss for which that would
-    not give the large batch's gradient.
+    A window, `axis_name` and `select` join results that were computed apart. They take a loss that is one mean, and
+    weigh each part by the count that it divides by, which is `info.weight`. They refuse any other.
 
     Args:
         loss_fn: `loss_fn(params, batch, *args)`. It returns a scalar, or per-example losses of shape `(n, ...)`, whose
             weighted mean is then the loss.
         microbatch_size: The most examples to differentiate at a time; by default all. If it does not divide the
             batch, the microbatches are as equal as they can be: 9 examples with a size of 4 are three of 3.
-        select: Score every example by its weighted mean loss, choose over the whole batch, and differentiate only the
+        select: Score every example by its own mean loss, choose over the whole batch, and differentiate only the
             chosen. If no score is finite, the loss is NaN.
         scoring_size: The most examples to score at a time; by default `microbatch_size`.
         sparse: Tables whose gradient is to be a `RowSparse`: a regular expression to search for in each `/`-joined
@@ -70,8 +70,9 @@ def batch_grad(
         has_state: `loss_fn` takes `state=` and returns the new state last. Changes made while scoring are dropped.
         axis_name: The mesh axis that the batch is sharded along, inside `shard_map` or under `jax.set_mesh`. The mean
             and the choice are over all devices, with one all-reduce. The two sizes count one device's examples.
-        mean_over: What a scalar loss is the mean of, and so what a call weighs in a window or among devices:
-            `"examples"`, or a function of a batch that counts them, such as its real tokens.
+        mean_over: What a scalar loss is the mean of, where that is not read from the loss: with `coupled=True`,
+            `exact=False`, or a batch with no common axis. `"examples"`, or a function of a batch that counts, such as
+            its real tokens.
         aux_reduction: How metrics combine over devices, weights and the microbatches of `exact=False`: `"mean"`
             (weighted), `"sum"`, `"max"` or `"min"`. One of those, a prefix tree of aux, or a dict of some of its names.
             A leaf that it names is a metric whatever its shape. A plain mean, sum or extreme needs no name.
@@ -111,11 +112,6 @@ def batch_grad(
     if not (mean_over is None or callable(mean_over) or (isinstance(mean_over, str) and mean_over == "examples")):
         raise ValueError(
             f"mean_over={mean_over!r} is unknown. Use 'examples', or a function that counts a batch's tokens."
-        )
-    if mean_over is not None and select is not None:
-        raise ValueError(
-            "select= needs a loss for each example, but mean_over says that loss_fn returns their mean. Return "
-            "per-example losses, and leave mean_over out."
         )
     if aux_reduction is not None and not has_aux:
         raise ValueError(

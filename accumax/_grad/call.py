@@ -18,8 +18,11 @@ from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_
 
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
 
-in_a_window = jax.make_user_context(False)
-"""True while `make_step` calls a wrapper around a gradient function, whose result will join a window."""
+Window: TypeAlias = Literal["weighted", "unweighted"] | None
+"""The kind of window that a gradient will join, if any. `MultiSteps` weighs all its calls alike."""
+
+window_ahead = jax.make_user_context(None)
+"""The `Window`, while `make_step` calls a wrapper around a gradient function."""
 
 _KEYWORDS = ("weights", "scores", "key", "select_key", "state")
 _RAGGED = ' A batch that cannot be cut, such as a graph, needs no microbatch_size; see the recipe "Graphs".'
@@ -60,7 +63,7 @@ class GradCall:
     key: PyTree = None
     select_key: Array | None = None
     state: PyTree = None
-    in_a_window: bool = False  # Its gradient will be joined with those of other calls.
+    window: Window = None
 
     @classmethod
     def of(
@@ -71,7 +74,7 @@ class GradCall:
                 f"grad_fn got {name}=, which is none of {', '.join(_KEYWORDS)}. To give it to the loss, write "
                 f"batch_grad(functools.partial(loss_fn, {name}=...)), or pass it by position after the batch."
             )
-        call = cls(options, model, batch, args, are_unbound(options.axes), in_a_window=in_a_window.value, **keywords)
+        call = cls(options, model, batch, args, are_unbound(options.axes), window=window_ahead.value, **keywords)
         call._check()
         return call
 
@@ -86,7 +89,7 @@ class GradCall:
     @property
     def joined_by(self) -> str:
         """What joins the loss of these examples with that of others, or chooses among them; or nothing."""
-        reasons = {"select=": self.options.select, "axis_name": self.options.axes, "a window": self.in_a_window}
+        reasons = {"select=": self.options.select, "axis_name": self.options.axes, "a window": self.window}
         return next((name for name, given in reasons.items() if given), "")
 
     def _check(self) -> None:
@@ -115,7 +118,8 @@ class GradInfo:
     loss: Array
     """The weighted mean loss of the differentiated examples."""
     weight: Array
-    """Their total weight, over every entry of the losses: ready for `accumulate`'s `weight=`."""
+    """What that is the mean of, ready for `accumulate`'s `weight=`: the count that a scalar loss divides by, or the
+    total weight of every entry of the losses."""
     losses: Array | None
     """The losses of each differentiated example, in the order of `selection.indices` if there is a selection.
     Zeros for an example that has no weight or is not valid. None for a scalar loss."""

@@ -10,9 +10,8 @@ from jax import Array
 from accumax._grad.devices import device_keys, next_state, on_each_device, own_state, shared_state
 from accumax._grad.loss import key_argument
 from accumax._grad.refusals import check_repeatable
-from accumax._grad.study import Study
+from accumax._grad.study import Study, is_per_example
 from accumax._jaxpr.interpreter import trace
-from accumax._split.forms import Form
 from accumax._split.graph import at_line
 from accumax._split.microbatch import split_by_arguments
 from accumax._split.primitive import Split
@@ -88,7 +87,14 @@ def chunked(
 
         if axes or not exact:
             sample = microbatches.first.of(batch)
-            study = Study(lambda batch, _, streams: encode(batch, *streams), sample, (), (key, state))
+            study = Study(
+                lambda batch, _, streams, args: with_state(params, batch, args, *streams),
+                sample,
+                (),
+                (key, state),
+                args,
+                axes,
+            )
             check_repeatable(study, params, axes, in_a_loop=microbatches.number > 1, on_all_devices=on_all_devices)
             may_meet = not exact or not on_all_devices or study.has_statistics or study.has_collectives
             _check_outputs(study, may_meet)
@@ -119,17 +125,17 @@ def chunked(
 
 def _check_outputs(study: Study, may_meet: bool) -> None:
     """Refuse outputs that cannot be joined from those of separate calls."""
-    size, forms = batch_size(study.batch), study.results(lambda x: x[0])
+    size, outputs = batch_size(study.batch), study.outputs(lambda x: x[0])
     for path, x in flatten_named(study.types[0])[0].items():
-        name, form = describe(path, "The result of fn"), forms.get(path, Form())
-        if not is_absent(x) and not (jnp.shape(x)[:1] == (size,) and form.has_examples_first):
+        name, output = describe(path, "The result of fn"), outputs.get(path)
+        if not is_absent(x) and not is_per_example(x, size, output):
             raise ValueError(
                 f"{name} has shape {jnp.shape(x)} for {size} examples, and is not per-example. Leave axis_name and "
                 "exact=False out; or, if it is the model's state, return (outputs, state), with has_state=True."
             )
-        if not (may_meet or form.is_separate):
+        if output and not may_meet and (output.form.flaw or not output.form.is_separate):
             raise ValueError(
-                f"The examples of fn meet{at_line(form.meeting)}, and with axis_name each would see only those of its "
+                f"The examples of fn meet{at_line(output.form.flaw and output.form.flaw.node)}, and with axis_name each would see only those of its "
                 "own device. Leave axis_name out, or pass exact=False."
             )
 

@@ -70,6 +70,13 @@ class Examples:
         weights = widen(valid) if self.weights is None else where_rows(valid, take_rows(self.weights, rows))
         return dataclasses.replace(self, batch=jax.tree.map(take, self.batch), size=rows.size, weights=weights)
 
+    def shown(self, beside: PyTree, sees_padding: bool) -> PyTree:
+        """Return what the loss sees of arrays outside the batch that have a row for each example."""
+        assert self.weights is not None
+        if sees_padding:
+            return without_nan_padding(beside, self.weights)
+        return with_stand_ins(beside, self.weights, dataclasses.replace(self, batch=beside).first_with_weight(), None)
+
     def first_with_weight(self) -> PyTree:
         """Return a batch of one example that has weight, if any has."""
         assert self.weights is not None

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 
 from accumax._grad.call import GradCall, GradInfo
 from accumax._grad.choosing import choose
+from accumax._grad.counting import counter_for
 from accumax._grad.devices import on_each_device, own_state, pass_keys
 from accumax._grad.examples import Examples
 from accumax._grad.loss import Loss
+from accumax._grad.per_example import for_each_example
 from accumax._grad.plan import CallPlan, calls_for
-from accumax._grad.refusals import check_loss, check_plan
+from accumax._grad.refusals import check_loss
 from accumax._grad.summing import Destination, PerExample, sum_gradients
 from accumax._sparse.gradients import OVERWRITE_WITH_GRADIENT, Gradient
 from accumax._sparse.row_sparse import is_sparse
@@ -66,17 +68,23 @@ def _on_one_device(loss: Loss, destination: Destination) -> tuple[dict[Path, Gra
 
     first = calls_for(examples, options.microbatch_size, options.exact).first
     study = loss.study(examples.batch if first.size == examples.size else first.of(examples.batch), key, state)
-    check_loss(call, study)
+    counter = counter_for(options, study)
+    check_loss(call, study, counter)
+    if options.select is not None and not study.types.losses.ndim:
+        return _on_one_device(for_each_example(loss, study, key, state), destination)
 
     choice = None
     if options.select is not None:
-        scoring = CallPlan(loss, study, examples, options.scoring_size, options.coupled)
+        scoring = CallPlan(loss, study, examples, options.scoring_size, options.coupled, counter, (key, state))
         choice = choose(options.select, scoring, scoring_key, state)
 
     is_masked = options.exact and not choice and call.weights is not None
     sees_padding = options.coupled or (is_masked and study.examples_meet)
-    plan = CallPlan(loss, study, choice.examples if choice else examples, options.microbatch_size, sees_padding)
-    check_plan(plan)
+    if is_masked and study.program and (beside := study.program.per_example_constants()):
+        loss = loss.with_constants(beside, examples.shown(beside, sees_padding))
+    examples = choice.examples if choice else examples
+    plan = CallPlan(loss, study, examples, options.microbatch_size, sees_padding, counter, (key, state))
+    plan.check()
 
     grads, per_example, info = sum_gradients(plan, destination, key, state)
     if choice:

@@ -10,13 +10,13 @@ from jax import Array
 
 from accumax._grad.call import GradCall
 from accumax._grad.study import Study
+from accumax._jaxpr.interpreter import run, trace
 from accumax._sparse.lookups import WithOffsets
 from accumax._sparse.tables import Table
-from accumax._util.checks import check_scalar
 from accumax._util.dtypes import is_inexact, widen
-from accumax._util.leading_axis import batch_size, leading_size
+from accumax._util.leading_axis import leading_size
 from accumax._util.sharding import vary
-from accumax._util.trees import Path, PyTree, TreeDef, is_absent, with_static
+from accumax._util.trees import Argument, Path, PyTree, TreeDef, is_absent, with_static
 
 Arrays: TypeAlias = dict[Path, Array]
 
@@ -35,6 +35,7 @@ class Loss:
     leaves: dict[Path, PyTree]  # Of the parameters.
     treedef: TreeDef
     tables: dict[Path, Table]  # Those of them that are marked sparse.
+    replaced: Mapping[int, Array] = dataclasses.field(default_factory=dict)  # Constants, by the `id` of the old ones.
 
     @classmethod
     def of(
@@ -69,6 +70,14 @@ class Loss:
 
     def __call__(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         """Call the loss with `trained` in place of those parameters."""
+        if not self.replaced:
+            return self._called(trained, batch, key, state)
+        traced = trace(self._called, trained, batch, key, state)
+        constants = {var: self.replaced.get(id(x), x) for var, x in traced.program.constants.items()}
+        program = dataclasses.replace(traced.program, constants=constants)
+        return traced.as_results(run(program, jax.tree.leaves((trained, batch, key, state))))
+
+    def _called(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         options = self.call.options
         # The loss gets containers of its own: NNX changes its state in place, and Equinox's can be used only once.
         params, state = jax.tree.map(lambda x: x, (self.treedef.unflatten((self.leaves | trained).values()), state))
@@ -86,22 +95,22 @@ class Loss:
         return Result(widen(parts[0]), parts[1] if options.has_aux else None, parts[-1] if options.has_state else None)
 
     def study(self, batch: PyTree, key: PyTree, state: PyTree) -> Study:
-        def result(batch: PyTree, trained: Sequence[Array], streams: PyTree) -> Result:
-            return self(dict(zip(self.trained, trained, strict=True)), batch, *streams)
+        def result(batch: PyTree, trained: Sequence[Array], streams: PyTree, args: Sequence[Argument]) -> Result:
+            return self.with_args(args)(dict(zip(self.trained, trained, strict=True)), batch, *streams)
 
-        return Study(result, batch, list(self.trained.values()), (key, state))
+        return Study(result, batch, list(self.trained.values()), (key, state), self.call.args, self.call.options.axes)
+
+    def with_args(self, args: Sequence[Argument]) -> "Loss":
+        return dataclasses.replace(self, call=dataclasses.replace(self.call, args=args))
+
+    def with_constants(self, old: Sequence[Array], new: Sequence[Array]) -> "Loss":
+        """Return the same loss, but with other arrays for some of those that it gets beside the batch."""
+        return dataclasses.replace(self, replaced=dict(zip(map(id, old), new, strict=True)))
 
     def forward(self, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         """Call the loss where no gradient is taken. A table that is sharded by rows is still not gathered."""
         sharded = {path: table for path, table in self.tables.items() if table.shard is not None}
         return WithOffsets.of(lambda _, tables: self(tables, batch, key, state), None, sharded).fn(None, None)[0]
-
-    def count(self, batch: PyTree) -> Array:
-        """Return how many things the scalar loss of a batch is the mean of."""
-        mean_over = self.call.options.mean_over
-        count = mean_over(batch) if callable(mean_over) else batch_size(batch) if leading_size(batch) is not None else 1
-        check_scalar("The result of mean_over", count)
-        return widen(count)
 
     def _check_losses(self, losses: Array, size: int | None) -> None:
         call = self.call
@@ -117,10 +126,10 @@ class Loss:
                 f"The result of loss_fn has shape {losses.shape} for {size or 'a ragged batch of'} examples, but must "
                 f"be a scalar or per-example. If these are the losses of all tokens, return their mean."
             )
-        if not losses.ndim and (call.options.select or call.weights is not None):
+        if not losses.ndim and call.weights is not None and not call.options.select:
             raise ValueError(
-                f"{'select=' if call.options.select else 'weights='} needs a loss for each example, but loss_fn "
-                "returned a scalar. Return per-example losses, and leave mean_over out."
+                "weights= needs a loss for each example, but loss_fn returned a scalar. Return per-example losses, and "
+                "leave mean_over out."
             )
 
 

@@ -14,10 +14,13 @@ from jax.typing import ArrayLike
 
 from accumax._grad.aux_metrics import AuxLayout
 from accumax._grad.call import Options
+from accumax._grad.counting import Counter
 from accumax._grad.examples import Examples, with_stand_ins, without_nan_padding
 from accumax._grad.loss import Loss
+from accumax._grad.refusals import check_devices_are_named, check_metrics_can_be_rerun, check_repeatable
 from accumax._grad.study import Study
 from accumax._jaxpr.interpreter import READS_VALUES
+from accumax._split.long_sums import scan_sums
 from accumax._split.primitive import Split, UsesRefs, split_call
 from accumax._split.slicing import Microbatch, Microbatches, Outputs
 from accumax._util.checks import is_traced
@@ -45,6 +48,8 @@ class CallPlan:
     examples: Examples
     size: int | None  # The most examples at a time.
     sees_padding: bool  # The examples see each other, so the loss gets those of no weight too.
+    counter: Counter
+    streams: PyTree  # The key and the state.
 
     @property
     def options(self) -> Options:
@@ -73,8 +78,22 @@ class CallPlan:
         options = self.options
         return self.has_stand_ins and (not options.exact or (options.has_state and options.select is not None))
 
+    def check(self) -> None:
+        """Refuse a loss that these calls would give a wrong gradient, state or metric."""
+        loss, study, in_a_loop = self.loss, self.study, self.calls.number > 1
+        check_repeatable(study, loss.params, self.axes, in_a_loop=in_a_loop, on_all_devices=loss.call.shares_out_batch)
+        check_devices_are_named(study, loss.trained)
+        if in_a_loop or self.split_size:
+            self.aux.warn_of_large_leaves(study.types.aux, study.batch)
+        if self.reruns_for_metrics:
+            check_metrics_can_be_rerun(study)
+
     def scan(
-        self, body: Callable[[Carry, Examples, PyTree, ArrayLike], tuple[Carry, Outputs]], carry: Carry, key: PyTree
+        self,
+        body: Callable[[Carry, Examples, PyTree, ArrayLike], tuple[Carry, Outputs]],
+        carry: Carry,
+        key: PyTree,
+        is_sum: PyTree = False,
     ) -> tuple[Carry, Outputs]:
         """Run `body(carry, examples, key, number)` for each call, and join its outputs."""
         whole = self.examples
@@ -89,7 +108,7 @@ class CallPlan:
             part = Examples(batch, call.size, weights, spare=spare)
             return body(carry, part, key if self.options.exact else call.own(key), call.number)
 
-        return self.calls.scan(of_call, carry)
+        return scan_sums(self.calls, of_call, carry, is_sum)
 
     def run(self, fn: Callable[[PyTree, Array | None], PyTree], part: Examples, sums: Sequence[Sum] = ()) -> PyTree:
         """Return `fn(batch, weights)` for one call, split. With `sums`, its first result is a list to add to them."""
@@ -112,7 +131,7 @@ class CallPlan:
 
     @property
     def is_lone_scalar(self) -> bool:
-        """Whether the loss is one scalar for the whole batch. Its gradient then owes nothing to `mean_over`."""
+        """Whether the loss is one scalar for the whole batch. Its gradient then owes nothing to its count."""
         return not (self.study.types.losses.ndim or self.axes) and self.calls.number == 1
 
     @functools.cached_property
@@ -130,8 +149,8 @@ class CallPlan:
     @functools.cached_property
     def weight(self) -> Array:
         """Of the whole batch, on all devices. It is NaN if a weight or a count makes no sense."""
-        weight = self.weight_of(self.examples)
-        if callable(self.options.mean_over):
+        weight = self._own_weight
+        if self.counter.is_of_data:
             weight = self._checked(weight)
         elif self.examples.weights is None:
             return weight * (lax.axis_size(self.axes) if self.axes else 1)
@@ -140,13 +159,31 @@ class CallPlan:
     @property
     def denominator(self) -> Array:
         """What the weighted sum of the losses is divided by, to give their mean."""
-        return jnp.where(self.weight == 0, 1, self.weight)
+        return jnp.where(self.weight == 0, self.floor or 1, self.weight)
+
+    @property
+    def floor(self) -> float:
+        """What a device's loss is multiplied by if its count is 0, as for images with no box but a background loss."""
+        return self.counter.floor if self.axes else 0
+
+    @functools.cached_property
+    def _own_weight(self) -> Array:
+        return self._weigh(self.examples)
 
     def weight_of(self, part: Examples) -> Array:
-        """Return the total weight of the losses of some examples."""
+        """Return the total weight of the losses of one call."""
+        return self._own_weight if self.calls.number == 1 else self._weigh(part)
+
+    def _count(self, part: Examples) -> Array:
+        def count(batch: PyTree, _: Array | None = None) -> Array:
+            return self.counter.count(batch, self.streams)
+
+        return self.run(count, part) if self.counter.needs_the_model else count(part.batch)
+
+    def _weigh(self, part: Examples) -> Array:
         losses, weights = self.study.types.losses, part.weights
         if not losses.ndim:
-            total = self.loss.count(part.batch)
+            total = self._count(part)
         elif weights is None:
             total = jnp.asarray(float(part.size * math.prod(losses.shape[1:])), losses.dtype)
         else:
@@ -154,14 +191,14 @@ class CallPlan:
         return vary(total.astype(losses.dtype), varying_axes(losses))
 
     def _checked(self, whole: Array) -> Array:
-        """Return what `mean_over` counts in a batch, or NaN if that is not the sum of what it counts in the calls."""
+        """Return the count of a batch, or NaN if it is negative or is not the sum of the calls' counts."""
 
         def count(_: None, part: Examples, *__: PyTree) -> tuple[None, Outputs]:
-            return None, Outputs(per_microbatch=self.loss.count(part.batch)[None])
+            return None, Outputs(per_microbatch=self._count(part)[None])
 
         parts = whole[None] if self.calls.number == 1 else self.scan(count, None, None)[1].per_microbatch
         adds_up = jnp.all(jnp.isfinite(parts) & (parts >= 0)) & jnp.isclose(parts.sum(), whole, rtol=1e-2, atol=0)
-        if not is_traced(adds_up) and not adds_up:
+        if not (self.counter.is_read or is_traced(adds_up) or adds_up):
             raise ValueError(
                 f"mean_over gave {whole} for the batch and {parts.tolist()} for its microbatches. It must count what "
                 "the loss is a mean of, such as the real tokens, so that the parts add up to the whole."

@@ -4,99 +4,123 @@ A window, an `axis_name` and `select=` join results that were computed apart, wh
 `exact=False`, but there the user has asked for it.
 """
 
-import jax.numpy as jnp
-
+from accumax._forms.algebra import FIXED, OWN, Flaw
 from accumax._grad.call import GradCall
-from accumax._grad.plan import CallPlan
-from accumax._grad.study import Study
+from accumax._grad.counting import Counter, is_read
+from accumax._grad.study import Output, Study
 from accumax._sparse.gradients import refuse_overwritten
-from accumax._split.forms import Form
 from accumax._split.graph import at_line
 from accumax._util.dtypes import is_inexact
 from accumax._util.sharding import Axes, varying_axes
 from accumax._util.trees import PyTree, describe, flatten_named
 
-_OWN_BATCH = "To make each call a batch of its own, pass coupled=True or exact=False."
+_ONE_CALL = "Give batch_grad the whole batch in one call, with a microbatch_size."
+_FLAWS = {
+    "meet": ("The examples of the loss meet{line}, other than in one mean", _ONE_CALL),
+    "sum": (
+        "loss_fn returns a sum over the examples, and not their mean",
+        "Divide it by their number, and multiply the learning rate if you want the sum's scale.",
+    ),
+    "place": (
+        "A term of the loss depends on its example's place in the batch{line}",
+        "Put whatever differs from example to example into the batch.",
+    ),
+    "length": (
+        "A term of the loss depends on the length of the batch{line}",
+        "Use that length only to divide the sum of the terms, once.",
+    ),
+    "guard": (
+        "The loss may change a count that is not 0{line}",
+        "Guard a count n by jnp.where(n > 0, n, 1). jnp.maximum(n, 1) will do if the mask is of booleans or integers.",
+    ),
+    "trained count": (
+        "The loss divides by a sum that the parameters move{line}",
+        f"If that is meant as a count, put it under jax.lax.stop_gradient. Otherwise: {_ONE_CALL}",
+    ),
+    "counts": (
+        "The loss has means over different counts{line}",
+        f"Divide all its sums by the same count. Or: {_ONE_CALL}",
+    ),
+    "no mean": (
+        "The loss is not a sum over the examples, divided once by its count{line}, plus what depends on no example",
+        f"Write it in that form. Or: {_ONE_CALL}",
+    ),
+}
 
 
-def check_loss(call: GradCall, study: Study) -> None:
-    options, joined_by, losses = call.options, call.joined_by, study.types.losses
-    if not losses.ndim and options.mean_over is None and (joined_by or not options.exact):
-        raise ValueError(
-            f"loss_fn returns a scalar, and {joined_by or 'exact=False'} must know what each one weighs. Say what it "
-            'is a mean of: mean_over="examples", or a function that counts the tokens of a batch. Or return a loss '
-            "for each example."
-        )
+def check_loss(call: GradCall, study: Study, counter: Counter) -> None:
+    options, joined_by, is_scalar = call.options, call.joined_by, not study.types.losses.ndim
     if options.coupled and options.axes and not study.has_collectives:
         raise ValueError(
             "With coupled=True and axis_name, each example would see only those of its own device. Leave "
             "axis_name out, or gather the others in loss_fn with jax.lax.all_gather."
         )
-    if not (joined_by and (form := study.form)):
-        return
-    if options.mean_over == "examples" and form.kind == "total" and form.degree == 1 and study.knows_degrees:
+    if joined_by and is_read(options) and study.loss:
+        _check_form(study.loss, is_scalar, joined_by)
+    if is_scalar and options.select and not counter.is_read:
         raise ValueError(
-            f'mean_over="examples", but loss_fn returns a sum over them, of which {joined_by} would take a mean. '
-            "Divide it by the number of examples, and multiply the learning rate if you want the sum's scale."
+            "select= needs a loss for each example, but loss_fn returns a scalar, which with coupled=True or "
+            "exact=False is not taken apart. Return per-example losses."
         )
-    if options.coupled or not options.exact or study.has_statistics:  # Each call is a batch of its own.
-        return
-    if form.kind in ("met", "max", "min") or (losses.ndim and not form.is_separate):
+    if is_scalar and (joined_by or not options.exact) and not counter.is_read and options.mean_over is None:
         raise ValueError(
-            f"The examples of the loss meet{at_line(form.meeting)}, other than in one mean, so with {joined_by} it "
-            "would not be the loss of the large batch. For that, leave it out, and give batch_grad the whole batch "
-            f"and a microbatch_size. {_OWN_BATCH}"
+            f"loss_fn returns a scalar, and {joined_by or 'exact=False'} must know what each one weighs. That is not "
+            "read from the loss with coupled=True or exact=False, or for a batch with no common axis. Say what it is a "
+            'mean of: mean_over="examples", or a function that counts the tokens of a batch.'
         )
-    if losses.ndim and form.kind == "own" and not form.is_per_example:
-        raise ValueError(
-            f"The leading axis of the losses, of shape {losses.shape}, is not the examples, which {joined_by} takes "
-            "it for. Put the examples first."
-        )
-    if not losses.ndim:
-        _check_mean(call, study, form)
+    if call.window == "unweighted" and is_scalar and counter.is_of_data:
+        refuse_unweighted_window("the loss divides by a count of its data, which may differ")
 
 
-def _check_mean(call: GradCall, study: Study, form: Form) -> None:
-    """Refuse a scalar that is not the mean which `mean_over` says it is."""
-    mean_over, joined_by = call.options.mean_over, call.joined_by
-    count = Form(degree=1)
-    if callable(mean_over):
-        counted = Study(lambda batch, *_: jnp.asarray(mean_over(batch)), study.batch, (), ())
-        count = counted.form or Form("total")
-        is_mean = count.divisor is not None or (count.degree == 0 and counted.knows_degrees)
-        if is_mean or count.kind not in ("fixed", "total"):
-            raise ValueError(
-                f"What mean_over returns does not add up over the parts of a batch, as {joined_by} needs it to. It "
-                "must count what the loss is a mean of, such as the real tokens."
-            )
-    if form.divisor is not None and count.kind == "fixed":
+def _check_form(loss: Output, is_scalar: bool, joined_by: str) -> None:
+    flaw = loss.mean if is_scalar else loss.form.flaw
+    if not (is_scalar or flaw or loss.form.terms <= {FIXED, OWN} and not loss.form.counts):
+        flaw = Flaw("length" if loss.form.is_separate else "meet")
+    if isinstance(flaw, Flaw):
+        cause, remedy = _FLAWS[flaw.reason]
         raise ValueError(
-            f"loss_fn divides by a count of its data, such as the real tokens, but mean_over counts examples, so "
-            f"{joined_by} would take a mean of means. Count the same, as in "
-            'mean_over=lambda batch: batch["mask"].sum().'
+            f"{cause.format(line=at_line(flaw.node))}, so with {joined_by} it would not be the loss of the large "
+            f"batch. {remedy} To make each call a batch of its own, pass coupled=True or exact=False."
         )
-    is_no_mean = form.degree != 0 and study.knows_degrees
-    if form.divisor is None and form.kind == "total" and (is_no_mean or count.kind == "total"):
+    if not (is_scalar or loss.has_examples_first or loss.form.is_fixed):
         raise ValueError(
-            f"loss_fn is not a mean of what mean_over counts, so {joined_by} would weigh it wrongly. Divide the sum of "
-            f'the losses by just that count; for a plain mean, say mean_over="examples". {_OWN_BATCH}'
+            f"The leading axis of the losses is not the examples, which {joined_by} takes it for. Put the examples first."
         )
 
 
-def check_plan(plan: CallPlan) -> None:
-    """Refuse a loss that these calls would give a wrong gradient, state or metric."""
-    loss, study, in_a_loop = plan.loss, plan.study, plan.calls.number > 1
-    check_repeatable(study, loss.params, plan.axes, in_a_loop=in_a_loop, on_all_devices=loss.call.shares_out_batch)
-    for path, param in loss.trained.items():
+def refuse_unweighted_window(why: str) -> None:
+    raise ValueError(
+        f"MultiSteps weighs all the calls of a window alike, but {why}, so it would take a mean of means. Use "
+        "accumax.accumulate; accumax.convert_state carries a checkpoint over."
+    )
+
+
+def check_each_alone(study: Study, counter: Counter) -> None:
+    """Refuse a scalar loss that would be another if it were called for each example alone."""
+    if study.has_statistics or not counter.is_read:
+        raise ValueError(
+            "select= calls a scalar loss for each example alone, but this one keeps statistics of the batch, or does "
+            "not take a batch of one. Return per-example losses."
+        )
+    if study.program and (draw := study.program.repeated_draw(devices_only=False)):
+        raise ValueError(
+            f"select= calls a scalar loss for each example alone, so all would share the random draw{at_line(draw)}. "
+            "Pass its key as key=, and let your function take key=."
+        )
+
+
+def check_devices_are_named(study: Study, trained: PyTree) -> None:
+    for path, param in trained.items():
         if axes := varying_axes(study.types.losses) - varying_axes(param):
             raise ValueError(
                 f"The losses vary along {sorted(map(str, axes))} and {describe(path)} does not, so JAX would add "
                 "up the devices' mean gradients. Give batch_grad that axis_name; or, for each device's own "
                 "gradient, pass jax.lax.pcast(params, axis_name, to='varying')."
             )
-    if in_a_loop or plan.split_size:
-        plan.aux.warn_of_large_leaves(study.types.aux, study.batch)
-    if plan.reruns_for_metrics and (study.has_statistics or (plan.axes and study.has_collectives)):
+
+
+def check_metrics_can_be_rerun(study: Study) -> None:
+    if study.has_statistics or (study.axes and study.has_collectives):
         raise ValueError(
             "With weights= or select=, other examples stand in for those of no weight, and would count twice in "
             "the metrics of aux. Batch statistics rule out running the examples one by one to mend that. Return "
@@ -109,15 +133,16 @@ def check_repeatable(study: Study, params: PyTree, axes: Axes, *, in_a_loop: boo
     if not (in_a_loop or axes):
         return
     refuse_overwritten("a sum over microbatches or devices", params, "Leave axis_name and exact=False out.")
-    if (in_a_loop or on_all_devices) and (draw := study.repeated_draw(devices_only=not in_a_loop)):
+    program = study.program if in_a_loop or on_all_devices else None
+    if program and (draw := program.repeated_draw(devices_only=not in_a_loop)):
         raise ValueError(
             f"The key of the random draw{at_line(draw)} is the same for every {'microbatch' if in_a_loop else 'device'}"
             ", so they would share one dropout mask. Pass it as key=, and let your function take key=."
         )
     if axes and not study.has_collectives:
         types = flatten_named(study.types[-1])[0]
-        for path, form in study.results(lambda x: x[-1]).items():
-            if form.kind != "fixed" and not is_inexact(types[path]):
+        for path, output in study.outputs(lambda x: x[-1]).items():
+            if not output.form.is_fixed and not is_inexact(types[path]):
                 raise ValueError(
                     f"{describe(path, 'state')} is an integer that depends on the examples, so with axis_name it would "
                     "differ from device to device. Return it in the aux as a metric, or leave axis_name out."

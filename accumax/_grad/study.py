@@ -2,45 +2,63 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import equations, is_opaque, kind
+from accumax._forms.algebra import Flaw, Form
+from accumax._forms.means import Mean
+from accumax._forms.program import BatchProgram, Signature
+from accumax._jaxpr.calls import equations, is_opaque, name_of
 from accumax._jaxpr.flow import NOTHING, Facts, Flow, facts_of_leaves
 from accumax._jaxpr.interpreter import Program, Traced, as_shape, trace, try_trace, type_of
-from accumax._split.forms import Form, Forms
-from accumax._split.graph import Node, Value
-from accumax._split.plan import downstream
+from accumax._split.graph import Value
+from accumax._util.checks import is_traced
 from accumax._util.leading_axis import leading_size
 from accumax._util.sharding import Axes, as_axes
-from accumax._util.trees import Path, PyTree, flatten_named
+from accumax._util.trees import Argument, Path, PyTree, flatten_named, is_array
 
 _POOLING = ("psum", "pmax", "pmin", "all_gather")  # All devices get the same result from these.
+
+Function: TypeAlias = Callable[[PyTree, PyTree, PyTree, Sequence[Argument]], PyTree]
+"""Of a batch, the trained parameters, the keys and the state, and further arguments. It returns the new state last."""
+
+
+class Output(NamedTuple):
+    """One leaf of what the function returns."""
+
+    form: Form
+    mean: Mean | Flaw
+    has_examples_first: bool
+
+
+def is_per_example(x: PyTree, size: int, output: Output | None) -> bool:
+    """Tell a result with a row for each example from a statistic that happens to be as long as the batch."""
+    return jnp.shape(x)[:1] == (size,) and (not output or output.has_examples_first or output.form.is_fixed)
 
 
 @dataclasses.dataclass(eq=False)
 class Study:
-    """Of `fn(batch, trained, streams)`. The last are the keys and the state, which differ from call to call.
+    """Of a function that cannot be traced, because it reads values outside `jit`, nothing is known."""
 
-    Of a function that cannot be traced, because it reads values outside `jit`, nothing is known.
-    """
-
-    fn: Callable[[PyTree, PyTree, PyTree], PyTree]
+    fn: Function
     batch: PyTree
     trained: PyTree
-    streams: PyTree
+    streams: PyTree  # The keys and the state, which differ from call to call.
+    args: Sequence[Argument]
+    axes: Axes
 
     @functools.cached_property
     def traced(self) -> Traced | None:
-        return try_trace(self.fn, self.batch, self.trained, self.streams)
+        return try_trace(lambda *inputs: self.fn(*inputs, self.args), self.batch, self.trained, self.streams)
 
     @functools.cached_property
     def types(self) -> PyTree:
-        return self.traced.types if self.traced else self.fn(self.batch, self.trained, self.streams)
+        return self.traced.types if self.traced else self.fn(self.batch, self.trained, self.streams, self.args)
 
     @functools.cached_property
     def has_float16(self) -> bool:
@@ -52,66 +70,86 @@ class Study:
         return jnp.dtype(jnp.float16) in Flow(self.traced.program, given, _dtypes_on_the_way).outputs[0]
 
     @functools.cached_property
-    def forms(self) -> Forms | None:
-        """One example alone would show nothing, since any axis of length 1 may be a broadcast."""
+    def program(self) -> BatchProgram | None:
+        """The function's program, if it has a batch to read it by.
+
+        One example alone would show nothing, since any axis of length 1 may be a broadcast. It is read for two.
+        """
         if not (self.traced and (size := leading_size(self.batch))):
             return None
-        program, doubled = (self.traced.program, self._repeated(2)) if size > 1 else map(self._repeated, (2, 4))
-        examples, trained = (len(jax.tree.leaves(x)) for x in (self.batch, self.trained))
-        return program and Forms(program, doubled, examples, range(examples, examples + trained))
+        times = 1 if size > 1 else 2
+        if not (program := self.traced.program if size > 1 else self._repeated(2, self._arguments_of_one_row())):
+            return None
+        counts = (len(jax.tree.leaves(x)) for x in (self.batch, self.trained, self.types[-1]))
 
-    def _repeated(self, times: int) -> Program | None:
-        batch = jax.tree.map(lambda x: as_shape(jax.typeof(x)).update(shape=(times * len(x), *x.shape[1:])), self.batch)
+        def doubled() -> Program | None:
+            assert self.program
+            return self._repeated(2 * times, self.program.per_example_constants() if size > 1 else [])
+
+        return BatchProgram(program, Signature(*counts, self.axes, self._is_data), doubled)
+
+    def _is_data(self, constant: PyTree) -> bool:
+        if is_traced(constant) or any(constant is x for x in jax.tree.leaves(self.args)):
+            return True
+        return jnp.issubdtype(constant.dtype, jnp.floating) and bool(np.isnan(np.asarray(constant)).any())
+
+    def _arguments_of_one_row(self) -> list[PyTree]:
+        return [x for x in jax.tree.leaves(self.args) if is_array(x) and x.shape[:1] == (1,)]
+
+    def _repeated(self, times: int, per_example: Sequence[PyTree]) -> Program | None:
+        """Trace the function for a batch that is so many times as long, as are these of its further arguments."""
+
+        def longer(x: PyTree) -> jax.ShapeDtypeStruct:
+            return as_shape(jax.typeof(x)).update(shape=(times * len(x), *x.shape[1:]))
+
+        def with_longer_arguments(*inputs: PyTree) -> PyTree:
+            def own(x: Argument) -> Argument:
+                return longer_arguments.get(id(x), x)
+
+            return self.fn(*inputs, jax.tree.map(own, self.args) if longer_arguments else self.args)
+
         try:
-            traced = trace(self.fn, batch, self.trained, self.streams)
+            longer_arguments = {id(x): jnp.concatenate([x] * times) for x in per_example}
+            traced = trace(with_longer_arguments, jax.tree.map(longer, self.batch), self.trained, self.streams)
         except Exception:  # It has the batch's size built in. The user's own assertion is as likely as JAX's error.
             return None
         return traced.program if jax.tree.structure(traced.types) == jax.tree.structure(self.types) else None
 
-    def results(self, part: Callable[[PyTree], PyTree]) -> dict[Path, Form]:
-        """Return the form of each leaf of a part of the results."""
-        if not (self.traced and (forms := self.forms)):
+    def outputs(self, part: Callable[[PyTree], PyTree]) -> dict[Path, Output]:
+        """Return what is known of each leaf of a part of the results."""
+        if not (self.traced and (program := self.program)):
             return {}
-        leaves = flatten_named(part(self.traced.as_results(forms.graph.outputs)))[0]
-        return {path: forms.of_output(x) for path, x in leaves.items() if isinstance(x, Value)}
+        leaves = flatten_named(part(self.traced.as_results(program.graph.outputs)))[0]
+        return {
+            path: Output(program.form(x), program.mean(x), program.has_examples_first(x))
+            for path, x in leaves.items()
+            if isinstance(x, Value)
+        }
 
-    @property
-    def form(self) -> Form | None:
-        """Of the first result, such as the losses."""
-        return self.forms and self.forms.of_output(self.forms.graph.outputs[0])
+    @functools.cached_property
+    def loss(self) -> Output | None:
+        """The first result, as it is in a call whose model takes its batch statistics over that call alone."""
+        if not (program := self.program):
+            return None
+        value = program.graph.outputs[0]
+        return Output(program.form_in_a_call(value), program.mean(value), program.has_examples_first(value))
 
     @property
     def has_statistics(self) -> bool:
-        """Whether the model state, which is the last result, follows the examples as BatchNorm's does."""
-        return any(form.kind != "fixed" for form in self.results(lambda x: x[-1]).values())
+        """Whether the model state follows the examples, as BatchNorm's does."""
+        return not all(x.form.is_fixed for x in self.outputs(lambda x: x[-1]).values())
 
     @property
     def examples_meet(self) -> bool:
-        return self.has_statistics or not all(form.is_separate for form in self.results(lambda x: x[0]).values())
+        return self.has_statistics or not all(x.form.is_separate for x in self.outputs(lambda x: x[0]).values())
 
-    @property
-    def knows_degrees(self) -> bool:
-        """Whether a sum can be told from a mean."""
-        return self.forms is not None and self.forms.knows_degrees
-
-    def repeated_draw(self, devices_only: bool) -> Node | None:
-        """Return a draw for each example that every call would repeat, because its key is the same in all."""
-        if not (forms := self.forms):
-            return None
-        inputs, first = forms.graph.inputs, len(jax.tree.leaves(self.batch))
-        own = [*inputs[:first], *inputs[first + len(jax.tree.leaves(self.trained)) :]]
-        own += [x.results[0] for x in forms.graph.nodes if devices_only and x.name == "axis_index"]
-        differs = downstream(own)
-        draws = (x for x in forms.graph.nodes if x.name in ("random_bits", "random_gamma"))
-        return next((x for x in draws if x.results[0] in forms.growing and x.results[0] not in differs), None)
-
-    def pooled(self, axes: Axes) -> PyTree:
+    def pooled(self) -> PyTree:
         """Return, for each result, the axes along which the function has itself combined the devices' values."""
-        if not (self.traced and axes):
+        if not (self.traced and (axes := self.axes)):
             return None
 
         def transfer(eqn: JaxprEqn, facts: Facts) -> Facts:
-            pools = kind(eqn).startswith(_POOLING)
+            pools = name_of(eqn).startswith(_POOLING)
             along = as_axes(eqn.params.get("axes", eqn.params.get("axis_name"))) if pools else ()
             return facts - set(along) | {_Pooled(axis) for axis in along}
 
@@ -127,15 +165,15 @@ class Study:
         """Whether there may be a `custom_vjp`, which need not be linear in its cotangent."""
 
         def may_have(eqn: JaxprEqn) -> bool:
-            is_jaxs_own = kind(eqn) in ("RematTraced", "Scan3", "CustomJVPTraced")
-            return "custom_vjp" in kind(eqn) or ("_prim" in eqn.params and not is_jaxs_own)
+            is_jaxs_own = name_of(eqn) in ("RematTraced", "Scan3", "CustomJVPTraced")
+            return "custom_vjp" in name_of(eqn) or ("_prim" in eqn.params and not is_jaxs_own)
 
         return not self.traced or any(map(may_have, equations(self.traced.program)))
 
     @property
     def has_collectives(self) -> bool:
         names = (*_POOLING, "all_to_all", "ppermute", "reduce_scatter")
-        return bool(self.traced) and any(kind(eqn).startswith(names) for eqn in equations(self.traced.program))
+        return bool(self.traced) and any(name_of(eqn).startswith(names) for eqn in equations(self.traced.program))
 
 
 class _Pooled(NamedTuple):
@@ -145,6 +183,6 @@ class _Pooled(NamedTuple):
 def _dtypes_on_the_way(eqn: JaxprEqn, dtypes: Facts) -> Facts:
     """Collect the floating dtypes that a differentiable value passes through. A value that has none is a constant."""
     results = {x.dtype for x in map(type_of, eqn.outvars) if jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)}
-    if not dtypes or kind(eqn) == "stop_gradient" or not (results or eqn.effects):
+    if not dtypes or name_of(eqn) == "stop_gradient" or not (results or eqn.effects):
         return NOTHING
     return dtypes | results | ({jnp.dtype(jnp.float16)} if is_opaque(eqn) else NOTHING)

@@ -90,7 +90,8 @@ def sum_gradients(
         totals, state = carry
         weight = jnp.where(jnp.isnan(plan.weight), jnp.nan, plan.weight_of(part))  # A refused batch counts for nothing.
         loss_of = functools.partial(plan.loss, key=key, state=state)
-        totals, rows, loss, result = _differentiate(plan, destination, totals, loss_of, part, weight, number)
+        share = jnp.where(weight == 0, plan.floor, weight) if plan.floor else weight
+        totals, rows, loss, result = _differentiate(plan, destination, totals, loss_of, part, share, number)
 
         aux, metrics = plan.aux.split(result.aux)
         per_example = result.losses if result.losses.ndim else None, aux
@@ -103,7 +104,9 @@ def sum_gradients(
         state = next_state(result.state, state, _counts(plan, weight, result.losses))
         return (totals, state), Outputs(per_example, (scalars, entries))
 
-    (totals, state), (per_example, (scalars, entries)) = plan.scan(body, (destination.start(plan), state), key)
+    (totals, state), (per_example, (scalars, entries)) = plan.scan(
+        body, (destination.start(plan), state), key, (True, False)
+    )
     rows = {path: RowSparse(x[0], x[1], len(plan.loss.leaves[path])) for path, x in entries.items()}
     return destination.finish(plan, {**totals, **rows}), per_example, _pooled(plan, state, *scalars)
 
@@ -148,7 +151,7 @@ def _differentiate(
     for_mean, for_window = jnp.where(is_refused, jnp.nan, factor), factor * jnp.where(plan.weight > 0, plan.weight, 0)
     seed = seed_of(0 if destination.seed is None else destination.seed.ravel()[0], number)
     # A lone scalar may have a gradient though it counts nothing, so only its 0/0 is dropped.
-    drops_nan = weight == 0 if plan.is_lone_scalar and callable(plan.options.mean_over) else None
+    drops_nan = weight == 0 if plan.is_lone_scalar and plan.counter.is_of_data else None
     sums = {
         path: Sum(x, for_window if path in (destination.window or ()) else for_mean, seed_of(seed, i), drops_nan)
         for i, (path, x) in enumerate((dense | totals).items())

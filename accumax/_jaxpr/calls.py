@@ -16,15 +16,12 @@ from accumax._util.xla import behind_barrier
 
 Result = TypeVar("Result")
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
-KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
-"""The primitives by which JAX makes an array of zeros from a scalar."""
-
 _CALLS = ("jit", "remat2", "RematTraced", "accumax_split", "call", "closed_call", "composite", "eval_jaxpr")
-_CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "CustomJVPTraced", "CustomVJPTraced")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "CustomJVPTraced", "CustomVJPTraced")
+_CALLS += (*CUSTOM_DERIVATIVES, "custom_vmap_call", "linear_call", "remat_opt")
 
 
-def kind(eqn: JaxprEqn) -> str:
+def name_of(eqn: JaxprEqn) -> str:
     """Return the name of the primitive. Under flags such as `jax_remat3`, an object's class stands for it."""
     return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
 
@@ -42,7 +39,7 @@ def bodies(eqn: JaxprEqn) -> list[Program]:
 
 def called_body(eqn: JaxprEqn) -> Program | None:
     """Return the program that a call of any kind runs on its operands. That leaves out a custom derivative."""
-    found = bodies(eqn) if kind(eqn) in _CALLS else []
+    found = bodies(eqn) if name_of(eqn) in _CALLS else []
     return found[0] if found and len(found[0].inputs) == len(eqn.invars) else None
 
 
@@ -59,7 +56,7 @@ def refs_of(eqn: JaxprEqn) -> list[Var]:
 def has_effect(eqn: JaxprEqn) -> bool:
     """Recognise what must run just once: a callback, a write, or `rng_uniform`, which would draw other numbers."""
     is_more_than_collective = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
-    return is_more_than_collective or any(kind(x) == "rng_uniform" for x in within(eqn))
+    return is_more_than_collective or any(name_of(x) == "rng_uniform" for x in within(eqn))
 
 
 def is_librarys(eqn: JaxprEqn) -> bool:
@@ -87,8 +84,8 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Call | None":
-        is_call = kind(eqn) in ("jit", "remat2", "RematTraced") or (
-            kind(eqn) == "accumax_split" and eqn.params["split"].sums is None
+        is_call = name_of(eqn) in ("jit", "remat2", "RematTraced") or (
+            name_of(eqn) == "accumax_split" and eqn.params["split"].sums is None
         )
         return cls(bodies(eqn)[0], _settings(eqn)) if is_call else None
 
@@ -149,7 +146,7 @@ class Scan(NamedTuple):
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Scan | None":
-        if kind(eqn) not in ("scan", "Scan3"):
+        if name_of(eqn) not in ("scan", "Scan3"):
             return None
         (body,), options = bodies(eqn), {name: _settings(eqn)[name] for name in ("length", "reverse", "unroll")}
 

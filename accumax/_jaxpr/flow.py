@@ -7,7 +7,7 @@ from typing import TypeAlias
 import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from accumax._jaxpr.calls import Scan, bodies, called_body, kind, refs_of, within
+from accumax._jaxpr.calls import Scan, bodies, called_body, name_of, refs_of, within
 from accumax._jaxpr.interpreter import Atom, Program
 
 Facts: TypeAlias = frozenset[Hashable]
@@ -50,9 +50,9 @@ class Flow:
         return [read(x) for x in program.outputs]
 
     def _results(self, eqn: JaxprEqn, operands: list[Facts]) -> list[Facts]:
-        if body := bodies(eqn)[0] if kind(eqn) == "shard_map" else called_body(eqn):
+        if body := bodies(eqn)[0] if name_of(eqn) == "shard_map" else called_body(eqn):
             return self._follow(body, operands)
-        if kind(eqn) == "cond":
+        if name_of(eqn) == "cond":
             branches = [self._follow(body, operands[1:]) for body in bodies(eqn)]
             return [operands[0].union(*facts) for facts in zip(*branches, strict=True)]
         if scan := Scan.of(eqn):

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from accumax._jaxpr.calls import PRODUCTS, Call, Scan, Trip, bodies, has_effect, kind, refs_of, within
+from accumax._jaxpr.calls import Call, Scan, Trip, bodies, has_effect, name_of, refs_of, within
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
+from accumax._jaxpr.primitives import multiplications, traits_of
 from accumax._util.trees import PyTree
 
 
@@ -85,7 +86,7 @@ def _has_checkpoint(body: Program) -> bool:
 
 
 def _cannot_repeat(eqn: JaxprEqn) -> bool:
-    return has_effect(eqn) or bool(refs_of(eqn)) or any(kind(x) == "new_ref" for x in within(eqn))
+    return has_effect(eqn) or bool(refs_of(eqn)) or any(name_of(x) == "new_ref" for x in within(eqn))
 
 
 def _stays_alone(eqn: JaxprEqn) -> bool:
@@ -96,8 +97,6 @@ def _stays_alone(eqn: JaxprEqn) -> bool:
 _MAX_PLACES = 1024  # The search is quadratic in the places that it considers.
 _CAPS = 32
 _NEARLY = 1.15
-# XLA stores the results of these. It fuses most others into their readers, so those count for a quarter.
-_STORED = (*PRODUCTS, "gather")
 
 
 class _Plan(NamedTuple):
@@ -175,22 +174,10 @@ def _saved(places: int, born: np.ndarray, dies: np.ndarray, nbytes: np.ndarray) 
 
 
 def _activations(eqn: JaxprEqn) -> float:
+    """XLA stores the result of a product or a gather. It fuses most others into their readers, so they count less."""
     return sum(
-        _nbytes(var) * (1 if x.primitive.name in _STORED else 0.25)
+        _nbytes(var) * (1 if traits_of(x).role == "product" or name_of(x) == "gather" else 0.25)
         for x in within(eqn)
         if not bodies(x)
         for var in x.outvars
     )
-
-
-def multiplications(eqn: JaxprEqn) -> int:
-    """Count those of the matrix products and convolutions in an equation. A loop's body counts once."""
-
-    def count(eqn: JaxprEqn) -> int:
-        if eqn.primitive.name not in PRODUCTS:
-            return 0
-        numbers, (left, right) = eqn.params["dimension_numbers"], (type_of(x).shape for x in eqn.invars)
-        shape, summed = (left, numbers[0][0]) if eqn.primitive.name == "dot_general" else (right, numbers.rhs_spec[1:])
-        return math.prod(shape[axis] for axis in summed) * math.prod(type_of(eqn.outvars[0]).shape)
-
-    return sum(map(count, within(eqn)))

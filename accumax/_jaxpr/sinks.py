@@ -29,13 +29,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from accumax._jaxpr.calls import KEEP_ZEROS, Call, Scan, Trip, refs_of
+from accumax._jaxpr.calls import Call, Scan, Trip, refs_of
 from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, type_of
+from accumax._jaxpr.primitives import traits_of
 from accumax._jaxpr.scatters import scattered_rows, scatters_rows
 from accumax._util.dtypes import casts_only_round, is_narrow
 from accumax._util.rounding import seed_of
 from accumax._util.sharding import device_count
-from accumax._util.sums import Sum, Term, zeros_for_sum
+from accumax._util.sums import MAX_TERMS, Sum, Term, zeros_for_sum
 
 MAX_TRIPS, MIN_BYTES = 256, 2**20
 """Each trip of a scan rounds the sum that it adds into, and thousands of like terms all round the same way. So a scan
@@ -50,11 +51,15 @@ class Sink:
     index: tuple[Array, ...] = ()
     trip: tuple[Array, ...] = ()  # Of each scan that it is inside.
     terms: int = 1  # How many those scans add to one element.
+    repeats: int = 1
 
 
-def add_outputs(program: Program, args: Sequence[Array], sums: Mapping[int, Sum]) -> list[Array]:
-    """Return the outputs of a program. One that has a sum at its position is added to it, and that total returned."""
-    outputs, totals = _Adder(_Forms(program), sums).run(args, {i: Sink(i) for i in sums})
+def add_outputs(program: Program, args: Sequence[Array], sums: Mapping[int, Sum], repeats: int = 1) -> list[Array]:
+    """Return the outputs of a program. One that has a sum at its position is added to it, and that total returned.
+
+    `repeats` says how often the program will be run into the same sums.
+    """
+    outputs, totals = _Adder(_Forms(program), sums).run(args, {i: Sink(i, repeats=repeats) for i in sums})
     return [totals.get(i, x) for i, x in enumerate(outputs)]
 
 
@@ -78,7 +83,7 @@ class _Forms:
         self._zeros: set[Var] = set()
         self._scattered: set[Var] = set()
         for eqn in program.eqns:
-            if eqn.primitive.name in KEEP_ZEROS and self.is_zero(eqn.invars[0]):
+            if traits_of(eqn).role == "view" and self.is_zero(eqn.invars[0]):
                 self._zeros.add(eqn.outvars[0])
             elif _is_sum_of_operands(eqn):
                 if any(map(self._leads_on, eqn.invars)) and not self._is_reduced_together(eqn):
@@ -201,15 +206,16 @@ class _Adder:
         apart: dict[int, Sink] = {}
         for i in summed:
             shape = shape_of(eqn.outvars[i])
-            if sinks[i].terms * length > MAX_TRIPS or 4 * shape.size < MIN_BYTES:
+            terms = sinks[i].terms * length
+            if terms > MAX_TRIPS or terms * sinks[i].repeats > MAX_TERMS or 4 * shape.size < MIN_BYTES:
                 apart[i] = Sink(min(0, *self._sums) - 1)
                 self._sums[apart[i].key] = Sum(zeros_for_sum(shape))
         entering = dict(sinks) | apart
 
         def inside(i: int, sink: Sink, trip: Array) -> Sink:
             if i in summed:
-                return Sink(sink.key, sink.index, (*sink.trip, trip), sink.terms * length)
-            return Sink(sink.key, (*sink.index, trip), (*sink.trip, trip), sink.terms)
+                return Sink(sink.key, sink.index, (*sink.trip, trip), sink.terms * length, sink.repeats)
+            return Sink(sink.key, (*sink.index, trip), (*sink.trip, trip), sink.terms, sink.repeats)
 
         def body(trip: Trip) -> Trip:
             adder = _Adder(self._forms.bodies[eqn.outvars[0]], self._with_totals(trip.carry))

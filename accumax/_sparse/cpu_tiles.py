@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import Scan, equations, kind
+from accumax._jaxpr.calls import Scan, equations, name_of
 from accumax._jaxpr.flow import Facts, Flow
 from accumax._jaxpr.interpreter import Program, trace
 from accumax._jaxpr.run_if import run_if
@@ -140,7 +140,7 @@ def _mixes_rows(program: Program, count: int) -> bool:
 
     def transfer(eqn: JaxprEqn, facts: Facts) -> Facts:
         # Every tile would get the same random numbers.
-        is_mixed = not keeps_rows(eqn, count) if facts else kind(eqn).startswith("random")
+        is_mixed = not keeps_rows(eqn, count) if facts else name_of(eqn).startswith("random")
         return facts | {"mixed"} if is_mixed else facts
 
     flow = Flow(program, [frozenset(["rows"])] * len(program.inputs), transfer)

@@ -13,10 +13,11 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from accumax._jaxpr.calls import PRODUCTS, Call, bodies, kind
+from accumax._jaxpr.axes import Factor, shapes
+from accumax._jaxpr.calls import Call, bodies, name_of
 from accumax._jaxpr.interpreter import Atom, Program, bind, run, shape_of, trace, type_of, users_line
+from accumax._jaxpr.primitives import groups, traits_of
 from accumax._jaxpr.scatters import sets_rows, with_rows_set
-from accumax._split.axes import Factor, groups, shapes
 from accumax._split.parts import resized
 from accumax._util.leading_axis import in_range, take_rows, where_rows
 from accumax._util.sharding import Axes, as_axes, device_count, on_current_mesh, on_own_mesh, typed_spec
@@ -139,7 +140,7 @@ def keeps_rows(eqn: JaxprEqn, count: int) -> bool:
     if eqn.primitive.name == "custom_jvp_call":  # Such as `relu`. Its rule is checked when it is differentiated.
         return _all_keep_rows(bodies(eqn)[0], count)
     # A product or a gather may keep the rows too, but is a use of the whole table more often than a step to a lookup.
-    if eqn.primitive.name in (*PRODUCTS, "gather", "iota", "random_bits") or eqn.primitive.name.startswith("scatter"):
+    if traits_of(eqn).role == "product" or name_of(eqn).startswith(("gather", "scatter", "iota", "random_bits")):
         return False
     wanted = [Factor(0) if _has_rows(x, count) else None for x in (*eqn.invars, *eqn.outvars)]
     return any(group.places == wanted for group in groups(eqn))
@@ -234,10 +235,10 @@ _OTHER = "Look the rows up first and apply that to them, or leave the table out 
 
 
 def refuse(eqn: JaxprEqn, table: Path, line: str) -> NoReturn:
-    remedy = _REMEDIES.get("reduce" if kind(eqn).startswith("reduce_") else kind(eqn), _OTHER)
+    remedy = _REMEDIES.get("reduce" if name_of(eqn).startswith("reduce_") else name_of(eqn), _OTHER)
     raise TypeError(
         f"{describe(table)} is marked sparse, but {f'{line} gives' if line else 'the loss gives'} all of it to "
-        f"{kind(eqn)}. {remedy}"
+        f"{name_of(eqn)}. {remedy}"
     )
 
 

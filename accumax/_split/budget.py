@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.interpreter import Program
+from accumax._split.draws import has_formula
 from accumax._split.graph import LINKS, Graph, Node, Value, at_line
-from accumax._split.kinds import Kinds, labelled
-from accumax._split.parts import has_indexed_bits
+from accumax._split.kinds import Kinds, examples_in_a_block, labelled
 from accumax._split.plan import MustClose, Plan, Planner, Step, activation_bytes, work
-from accumax._split.slicing import Cut
+from accumax._split.slicing import Cut, Microbatches
 from accumax._util.checks import format_bytes
 
 MAX_WHOLE_BYTES = 64 * 2**20  # What cannot be split simply runs whole, up to this much.
@@ -21,21 +21,45 @@ MAX_PASSES = 24  # Each is compiled by itself.
 
 
 def choose_plan(
-    program: Program, cuts: Mapping[int, Cut], share: float, *, merges_terms: bool, folds_keys: bool
-) -> Plan | None:
-    """Return a plan for microbatches that are `share` of the batch, or None to run the program whole.
+    program: Program, axes: Mapping[int, int], microbatches: Microbatches, *, merges_terms: bool, folds_keys: bool
+) -> tuple[Plan, Microbatches] | None:
+    """Return a plan and the microbatches to run it on, or None to run the program whole.
 
-    `cuts` go by the positions of the inputs that have examples.
+    `axes` has the axis of the examples for the position of each input that has one.
     """
     closed: set[JaxprEqn] = set()
     meeting: Node | None = None
+    block = 1  # So many consecutive examples stay together.
     while True:
+        cuts = {i: Cut(axis, microbatches.runs, block) for i, axis in axes.items()}
         graph, kinds = labelled(program, cuts, closed, merges_terms)
+        if (larger := _block_worth_keeping(kinds, microbatches)) > 1:
+            block, microbatches = block * larger, microbatches.in_blocks_of(larger)
+            continue
+        seeds, share = [graph.inputs[i] for i in cuts], microbatches.first.size / microbatches.examples
         try:
-            return _within_budget(graph, kinds, [graph.inputs[i] for i in cuts], share, folds_keys, meeting)
+            plan = _within_budget(graph, kinds, seeds, share, folds_keys, meeting)
         except MustClose as found:
             closed.update(found.loops)
             meeting = meeting or found.meeting
+        else:
+            return plan and (plan, microbatches)
+
+
+def _block_worth_keeping(kinds: Kinds, microbatches: Microbatches) -> int:
+    """Return how many consecutive examples to keep together so that one more node has a way, or 1 if that does not pay.
+
+    It pays if a microbatch holds such a block anyway, or if the block's activations are less than the node's arrays.
+    """
+    in_a_run, size = microbatches.examples // microbatches.runs, microbatches.first.size // microbatches.runs
+    for node in kinds.stuck:
+        marked = [(slot, kinds.cuts[x]) for slot, x in enumerate(node.operands) if x in kinds.cuts]
+        block = max(examples_in_a_block(node, slot, cut) for slot, cut in marked)
+        if 1 < block < in_a_run and in_a_run % block == 0:
+            own_bytes = sum(x.nbytes * node.scope.trips for x in (*node.operands, *node.results) if x in kinds.cuts)
+            if block <= size or activation_bytes(kinds.cuts) * block / in_a_run < own_bytes:
+                return block
+    return 1
 
 
 def _within_budget(
@@ -70,7 +94,9 @@ def _within_budget(
 
 
 def _kept_whole(plan: Plan, kinds: Kinds) -> int:
-    return activation_bytes(x for x in plan.whole_values() if x in kinds.cuts and not x.outputs)
+    """Return the bytes that stay whole because examples meet. An output does anyway, and so does a draw of `gamma`."""
+    kept = [x for x in plan.whole_values() if x in kinds.cuts and not x.outputs]
+    return activation_bytes(x for x in kept if not (x.node and x.node.role == "draw"))
 
 
 def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:
@@ -81,7 +107,7 @@ def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:
     """
     alike: dict[tuple[int, ...], list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:
-        if node.name == "random_bits" and not node.operands[0].shape and not has_indexed_bits(node.eqn):
+        if node.name == "random_bits" and not node.operands[0].shape and not has_formula(node.eqn):
             alike[node.results[0].shape].append(node)
     for nodes in alike.values():
         results = [x.results[0] for x in nodes]

@@ -14,9 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from accumax._jaxpr.calls import Scan, Trip
 from accumax._jaxpr.interpreter import Program, Traced, as_shape, bind, trace
-from accumax._split.graph import LINKS, Graph, Node, Scope, Value, is_zero
+from accumax._split.graph import LINKS, Graph, Node, Scope, Value, upstream
 from accumax._split.kinds import WHOLE, Kind, Way
-from accumax._split.parts import bind_part
+from accumax._split.known import is_zero
+from accumax._split.parts import as_term, bind_part
 from accumax._split.plan import Stage, Step
 from accumax._split.slicing import Cut, Microbatch
 from accumax._util.leading_axis import where_rows
@@ -56,13 +57,16 @@ class Emitter:
         if (value, kind) in values:
             return values[value, kind]
         whole = value.constant if value.constant is not None else values[value, "whole"]
-        if kind == "whole" or self._microbatch is None or (kind == "sum" and is_zero(value)):
+        if kind == "whole" or self._microbatch is None:
             return whole
+        if kind == "sum" and is_zero(value):
+            return as_term(whole)
         if isinstance(kind, Cut):
             with on_own_mesh(whole):
                 values[value, kind] = self._microbatch.here().part(jnp.asarray(whole), kind)
         else:  # A whole value joins a sum as a term of the first microbatch.
-            values[value, kind] = jnp.where(self._microbatch.here().number == 0, whole, jnp.zeros_like(whole))
+            is_first, whole = self._microbatch.here().number == 0, as_term(whole)
+            values[value, kind] = jnp.where(is_first, whole, jnp.zeros_like(whole))
         return values[value, kind]
 
     def _run(self, scope: Scope | None, values: Values) -> None:
@@ -96,7 +100,7 @@ class Emitter:
         stores = [x for x in self._stage.stores.items() if scope in x[0].scope.path]
 
         microbatch = self._microbatch
-        counters = microbatch[:2] if microbatch and scope.kind == "shard_map" else ()
+        counters = microbatch[:2] if microbatch and scope.name == "shard_map" else ()
 
         def operands(links: Sequence[tuple[Node, Way]], i: int, values: Values) -> list[PyTree]:
             return [
@@ -121,7 +125,7 @@ class Emitter:
 
         entered = [*operands(entering, 0, outside), *(outside[x, "whole"] for x in reads), *counters]
         with scope.eqn.ctx.manager:
-            if scope.kind == "barrier":
+            if scope.name == "barrier":
                 return outside.update(zip(keys(entering, 0), behind_barrier(entered), strict=True))
             crossing = _Crossing(
                 [*(node.position for node, _ in entering), *reads, *(None for _ in counters)],
@@ -160,11 +164,11 @@ def _rebuild(
 
         last, stacked = lax.scan(step, list(start), list(entered), **scan.options)
         return Trip(stacked, last)
-    if scope.kind == "while":
+    if scope.name == "while":
         return Trip([], _while(body, list(start)))
-    if scope.kind == "cond":
+    if scope.name == "cond":
         return Trip(_cond(scope, crossing, body, entered), [])
-    if scope.kind == "shard_map":
+    if scope.name == "shard_map":
         return Trip(_shard_map(scope, crossing, body, entered), [])
     split = scope.eqn.params["split"]
     axes = tuple(split.axes[x] if isinstance(x, int) else None for x in crossing.entering)
@@ -231,13 +235,19 @@ def _shard_map(scope: Scope, crossing: _Crossing, body: _Body, entered: Sequence
     )(*entered)
 
 
+def evaluated(
+    graph: Graph, wanted: Sequence[Value], inputs: Sequence[PyTree], expand: Expand, effects: Sequence[Node] = ()
+) -> list[PyTree]:
+    """Compute some values of a graph. One inside a loop or a `shard_map` gets a leading axis for each."""
+    needed = upstream([*wanted, *(x for node in effects for x in (*node.operands, *node.controls))])
+    nodes = {*effects, *(x.node for x in needed if x.node)}
+    stage = Stage({Step(x, False) for x in nodes}, dict.fromkeys(graph.inputs))
+    stage.stores = {x: "whole" for x in wanted if x.constant is None}
+    results = dict(zip(stage.stores, Emitter(stage, {}, expand, None).results(inputs), strict=True))
+    return [results.get(x, x.constant) for x in wanted]
+
+
 def rerun(graph: Graph, expand: Expand) -> Program:
     """Return a graph as a program again."""
-    stage = Stage({Step(x, False) for x in graph.nodes}, dict.fromkeys(graph.inputs))
-    stage.stores = {x: "whole" for x in graph.outputs if x.constant is None}
-
-    def outputs(inputs: Sequence[PyTree]) -> list[PyTree]:
-        results = dict(zip(stage.stores, Emitter(stage, {}, expand, None).results(inputs), strict=True))
-        return [results.get(x, x.constant) for x in graph.outputs]
-
-    return trace(outputs, [as_shape(x.type) for x in graph.inputs]).program
+    inputs = [as_shape(x.type) for x in graph.inputs]
+    return trace(lambda inputs: evaluated(graph, graph.outputs, inputs, expand, graph.effects), inputs).program

@@ -8,33 +8,28 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal as OneOf
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
-import jax
-import numpy as np
-from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from accumax._jaxpr.calls import (
-    KEEP_ZEROS,
+    CUSTOM_DERIVATIVES,
     Call,
     Scan,
     bodies,
-    called_body,
     has_effect,
     is_librarys,
-    kind,
+    name_of,
     refs_of,
     within,
 )
-from accumax._jaxpr.interpreter import Atom, Program, run, shape_of, trace, type_of, users_line
-from accumax._split.axes import RULES
-from accumax._split.extremes import without_extreme
-from accumax._util.checks import is_traced
+from accumax._jaxpr.definitions import definition_of
+from accumax._jaxpr.interpreter import Atom, Program, type_of, users_line
+from accumax._jaxpr.primitives import PRIMITIVES, UNKNOWN, Role, Traits
 from accumax._util.trees import PyTree
 
-ScopeKind: TypeAlias = OneOf["top", "scan", "while", "cond", "branch", "shard_map", "barrier", "split"]
+Construct: TypeAlias = OneOf["top", "scan", "while", "cond", "branch", "shard_map", "barrier", "split"]
 LINKS = ("enter", "leave", "carry")
 """The nodes that join a scope to the outside. A carry reads its start and its next value, and in a while loop the test
 too; it gives the value inside the body and the last one. What leaves a `cond` has an operand for each branch."""
@@ -42,7 +37,7 @@ too; it gives the value inside the body and the last one. What leaves a `cond` h
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Scope:
-    kind: ScopeKind = "top"
+    name: Construct = "top"
     eqn: PyTree = None
     parent: "Scope | None" = None
     index: "Value | None" = None  # Of a `cond`: which branch runs.
@@ -52,7 +47,7 @@ class Scope:
         self.path: tuple[Scope, ...] = (*self.parent.path, self) if self.parent else ()  # From the outermost.
         self.trips: int = math.prod(x.options["length"] for x in (Scan.of(s.eqn) for s in self.path) if x)
         self.controls: list[Value] = [x.index for x in self.path if x.index]
-        self.is_control_flow: bool = any(x.kind in ("scan", "while", "cond") for x in self.path)
+        self.is_control_flow: bool = any(x.name in ("scan", "while", "cond") for x in self.path)
 
 
 class Value:
@@ -80,9 +75,26 @@ class Node:
     name_stack: source_info_util.NameStack
     position: int = 0  # Of a link: among the operands, or the results, of its equation.
     function: Callable[[Sequence[PyTree]], Sequence[PyTree]] | None = None  # Runs in place of the equation.
+    has_own_derivative: bool = False  # It is part of a function with a `custom_jvp` or a `custom_vjp`.
+    tie: "Node | None" = None  # The comparison that it is, or is a private copy for. See `ties.py`.
 
     def __post_init__(self) -> None:
-        self.has_effect: bool = self.name not in LINKS and self.name not in RULES and has_effect(self.eqn)
+        self.traits: Traits = PRIMITIVES.get(self.name, UNKNOWN)
+        self.role: Role = self.traits.role
+        self.is_in_table: bool = self.name in PRIMITIVES
+        self.has_effect: bool = self.name not in LINKS and not self.is_in_table and has_effect(self.eqn)
+
+    def with_new_results(self) -> Self:
+        """Give a copy of a node results of its own."""
+        self.results = [Value(x.type, x.scope) for x in self.results]
+        for x in self.results:
+            x.node = self
+        return self
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is a copy for a tie, whose results no pass may store for a later one."""
+        return self.tie is not None and self.tie is not self
 
     @property
     def line(self) -> str:
@@ -98,6 +110,7 @@ class _Place(NamedTuple):
     scope: Scope
     origin: JaxprEqn | None = None
     name_stack: source_info_util.NameStack = source_info_util.NameStack()
+    has_own_derivative: bool = False
 
 
 class Graph:
@@ -143,28 +156,23 @@ class Graph:
             return Value(atom.aval, self.top, atom.val) if isinstance(atom, Literal) else values[atom]
 
         for eqn in program.eqns:
-            here = _Place(at.scope, at.origin, at.name_stack + eqn.source_info.name_stack)
+            here = at._replace(name_stack=at.name_stack + eqn.source_info.name_stack)
             values.update(zip(eqn.outvars, self._equation(eqn, [read(x) for x in eqn.invars], here), strict=True))
         return [read(x) for x in program.outputs]
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
-        eqn, operands = without_extreme(eqn, operands)
-        if (name := kind(eqn)) in RULES:
-            return self._primitive(eqn, operands, at)
+        name, call = name_of(eqn), Call.of(eqn)
         if name == "optimization_barrier":
             return self._barrier(eqn, operands, [True] * len(operands), at)
-        if (call := Call.of(eqn)) and call.split is None:
-            operands = self._barrier(eqn, operands, call.held(len(operands)), at)
-            origin = at.origin or (eqn if is_librarys(eqn) else None)
-            return self._inline(_placed(eqn, call), operands, at._replace(origin=origin))
-        # The program has been differentiated already, so a custom rule is only a call of its function.
-        if name != "accumax_split" and (body := called_body(eqn)):
-            return self._inline(body, operands, at)
-        if name == "custom_linear_solve":  # Its operands are the constants of four programs, and the right-hand side.
-            matvec, vecmat, solve, transposed = eqn.params["const_lengths"]
-            own = [*operands[matvec + vecmat :][:solve], *operands[matvec + vecmat + solve + transposed :]]
-            return self._inline(Program.of(eqn.params["jaxprs"].solve), own, at)
-        if eqn not in self._closed and bodies(eqn) and _can_open(eqn):
+        if _is_rejection_sampler(eqn):
+            return self._primitive(eqn, operands, at, "random_poisson")
+        if name != "accumax_split" and (body := definition_of(eqn)):
+            if call:
+                operands = self._barrier(eqn, operands, call.held(len(operands)), at)
+            origin = at.origin or (eqn if is_librarys(eqn) or not bodies(eqn) else None)
+            has_own_derivative = at.has_own_derivative or name in CUSTOM_DERIVATIVES
+            return self._inline(body, operands, at._replace(origin=origin, has_own_derivative=has_own_derivative))
+        if name not in PRIMITIVES and eqn not in self._closed and bodies(eqn) and _can_open(eqn):
             if (scan := Scan.of(eqn)) and scan.options["length"]:
                 return self._scan(eqn, scan, operands, at)
             if name == "while":
@@ -175,20 +183,22 @@ class Graph:
                 return self._region(eqn, "split" if call else "shard_map", operands, at)
         return self._primitive(eqn, operands, at)
 
-    def _primitive(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
-        return self._add(kind(eqn), eqn, operands, [Value(type_of(x), at.scope) for x in eqn.outvars], at).results
+    def _primitive(self, eqn: JaxprEqn, operands: list[Value], at: _Place, name: str = "") -> list[Value]:
+        results = [Value(type_of(x), at.scope) for x in eqn.outvars]
+        return self._add(name or name_of(eqn), eqn, operands, results, at).results
 
     def _add(
         self, name: str, eqn: JaxprEqn, operands: list[Value], results: list[Value], at: _Place, position: int = 0
     ) -> Node:
         node = Node(name, eqn, operands, results, at.scope, len(self.nodes), at.origin or eqn, at.name_stack, position)
+        node.has_own_derivative = at.has_own_derivative
         self.nodes.append(node)
         for x in results:
             x.node = node
         return node
 
-    def _open(self, scope_kind: ScopeKind, eqn: JaxprEqn, at: _Place, index: Value | None = None) -> _Place:
-        return at._replace(scope=Scope(scope_kind, eqn, at.scope, index))
+    def _open(self, name: Construct, eqn: JaxprEqn, at: _Place, index: Value | None = None) -> _Place:
+        return at._replace(scope=Scope(name, eqn, at.scope, index))
 
     def _enter(self, position: int, operand: Value, var: Var, inside: _Place) -> Value:
         result = Value(type_of(var), inside.scope)
@@ -242,8 +252,8 @@ class Graph:
         outputs = [self._inline(body, operands[1:], x) for body, x in zip(bodies(eqn), branches, strict=True)]
         return [self._leave(i, each, inside) for i, each in enumerate(zip(*outputs, strict=True))]
 
-    def _region(self, eqn: JaxprEqn, scope_kind: ScopeKind, operands: list[Value], at: _Place) -> list[Value]:
-        inside, (body,) = self._open(scope_kind, eqn, at), bodies(eqn)
+    def _region(self, eqn: JaxprEqn, name: Construct, operands: list[Value], at: _Place) -> list[Value]:
+        inside, (body,) = self._open(name, eqn, at), bodies(eqn)
         entered = [self._enter(i, x, body.inputs[i], inside) for i, x in enumerate(operands)]
         return [self._leave(i, [x], inside) for i, x in enumerate(self._inline(body, entered, inside))]
 
@@ -253,76 +263,38 @@ _WHILE = ("cond_jaxpr", "body_jaxpr")
 
 def _can_open(eqn: JaxprEqn) -> bool:
     """A body is run in pieces. An effect can be one of them, unless it returns something or the trips are unknown."""
-    if not has_effect(eqn) and not any(kind(x) == "new_ref" for x in within(eqn)):
+    if not has_effect(eqn) and not any(name_of(x) == "new_ref" for x in within(eqn)):
         return True
     inner = [x for x in within(eqn) if has_effect(x) or refs_of(x)]
-    return not any(kind(x) == "while" or refs_of(x) or (x.outvars and not bodies(x)) for x in inner)
+    return not any(name_of(x) == "while" or refs_of(x) or (x.outvars and not bodies(x)) for x in inner)
 
 
-def _placed(eqn: JaxprEqn, call: Call) -> Program:
-    """Return the body of a call, with the `in_shardings` and `out_shardings` of a `jit` as constraints."""
-    if not call.places_arrays:
-        return call.body
-
-    def constrained(arrays: Sequence[PyTree], name: str) -> list[PyTree]:
-        pairs = zip(arrays, call.settings[name], strict=True)
-        return [_place(x, to) if isinstance(to, jax.sharding.NamedSharding) else x for x, to in pairs]
-
-    def body(*args: PyTree) -> list[PyTree]:
-        return constrained(run(call.body, constrained(args, "in_shardings")), "out_shardings")
-
-    return trace(body, *map(shape_of, eqn.invars)).program
+def _is_rejection_sampler(eqn: JaxprEqn) -> bool:
+    """Recognise `jax.random.poisson` for a single key, where it is a loop that runs until every element is drawn."""
+    is_poisson = is_librarys(eqn) and eqn.params["name"] == "_poisson" and not type_of(eqn.invars[0]).shape
+    return is_poisson and any(name_of(x) == "while" for x in within(eqn))
 
 
-def _place(x: jax.Array, sharding: jax.sharding.NamedSharding) -> jax.Array:
-    return (jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint)(x, sharding)
+def downstream(sources: Collection[Value]) -> set[Value]:
+    """Return these values, and all that are computed from them."""
+    found, pending = set(sources), list(sources)
+    while pending:
+        new = [x for reader in pending.pop().readers for x in reader.results if x not in found]
+        found.update(new)
+        pending += new
+    return found
+
+
+def upstream(targets: Collection[Value], stop: Collection[Value] = ()) -> set[Value]:
+    """Return these values, and all that they are computed from. The search does not go past those in `stop`."""
+    found, pending = set(targets), list(targets)
+    while pending:
+        if (value := pending.pop()) not in stop and value.node:
+            new = {*value.node.operands, *value.node.controls} - found
+            found |= new
+            pending += new
+    return found
 
 
 def at_line(node: Node | None) -> str:
     return f" at {node.line}" if node and node.line else ""
-
-
-def is_zero(value: Value) -> bool:
-    while value.node and value.node.name in KEEP_ZEROS:
-        value = value.node.operands[0]
-    is_literal = value.constant is not None and not value.shape and not isinstance(value.constant, jax.Array)
-    return is_literal and not value.constant
-
-
-def counts_along(indices: Value, axis: int, column: int) -> bool:
-    """Return whether a column of some indices holds each one's own place along `axis`, as in `x[arange(n), labels]`."""
-    known = np.moveaxis(_known(indices, depth=10)[..., column], axis, -1)
-    return bool((known == np.arange(indices.shape[axis])).all())
-
-
-def _known(value: Value, depth: int) -> np.ndarray:
-    """Evaluate the arithmetic that JAX does on indices. An element that is not known before the program runs is NaN."""
-    node, unknown = value.node, np.broadcast_to(np.nan, value.shape)
-    if not depth or value.type.dtype not in (np.bool_, np.int32, np.int64, np.uint32, np.uint64):
-        return unknown
-    if node is None:
-        return unknown if value.constant is None or is_traced(value.constant) else np.asarray(value.constant, float)
-    settings, operands = node.eqn.params, (_known(x, depth - 1) for x in node.operands)
-    match node.name:
-        case "iota":
-            return np.broadcast_to(np.indices(value.shape, float, sparse=True)[settings["dimension"]], value.shape)
-        case "broadcast_in_dim":
-            new = [axis for axis in range(len(value.shape)) if axis not in settings["broadcast_dimensions"]]
-            return np.broadcast_to(np.expand_dims(next(operands), new), value.shape)
-        case "concatenate":
-            return np.concatenate(list(operands), settings["dimension"])
-        case "reshape" if not settings["dimensions"]:
-            return next(operands).reshape(value.shape)
-        case "lt":
-            return np.heaviside(np.negative(next(operands)) + next(operands), 0)
-        case "select_n" if len(node.operands) == 3:  # This is how JAX wraps a negative index.
-            which = next(operands)
-            return np.where(np.isnan(which), np.nan, np.where(which == 0, next(operands), next(operands)))
-        case "pvary" | "convert_element_type" if value.type.dtype != bool:
-            return next(operands)
-        case "enter" | "leave" if node.scope.kind in ("barrier", "scan", "split"):
-            given = next(operands)
-            if given.ndim > len(value.shape):  # It must be the same on every trip.
-                given = np.where((given == given[0]).all(axis=0), given[0], np.nan)
-            return np.broadcast_to(given, value.shape)
-    return unknown

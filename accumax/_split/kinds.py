@@ -4,20 +4,25 @@ The kinds spread from the batch along the table of axes, forwards and then backw
 gives the right result; a poor one costs only memory or passes.
 """
 
+import collections
 import heapq
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 from jax.extend.core import JaxprEqn
 
+from accumax._jaxpr.axes import Combination, Factor, Group, Place, in_blocks
 from accumax._jaxpr.calls import Scan
 from accumax._jaxpr.interpreter import Program, as_shape
+from accumax._jaxpr.primitives import groups
 from accumax._jaxpr.sinks import summed_carries
-from accumax._split.axes import Combination, Factor, Group, Place, groups, in_blocks
-from accumax._split.graph import LINKS, Graph, Node, Value, counts_along
+from accumax._split.graph import LINKS, Graph, Node, Value
 from accumax._split.kernels import kernel_groups
+from accumax._split.known import counts_along
 from accumax._split.slicing import Cut
-from accumax._util.dtypes import casts_only_round, is_inexact
+from accumax._split.ties import with_ties
+from accumax._util.dtypes import casts_only_round
 from accumax._util.sharding import as_axes, device_count, typed_spec
 
 Kind: TypeAlias = Literal["whole"] | Cut | Combination
@@ -44,6 +49,7 @@ class Kinds:
         self.ways: dict[Node, Way] = {}
         self.cuts: dict[Value, Cut] = {}  # Where a value has the examples, even if it must be made whole.
         self.stuck: list[Node] = []  # These have no way, though an operand has examples.
+        self._pinned: set[Node] = set()  # These comparisons read the value that they are tied to from storage.
         self._nodes = {x.number: x for x in graph.nodes}
         self._forward: list[int] = []
         self._backward: list[tuple[Value, Cut]] = []
@@ -52,6 +58,7 @@ class Kinds:
         for value, cut in seeds.items():
             self._trace_back(value, cut)
         self._spread_cuts()
+        self._pin_ties(graph)
         self._spread_terms(merges_terms)
 
     def made_as(self, value: Value) -> Kind:
@@ -66,6 +73,8 @@ class Kinds:
         would not cancel those of `f(c)` as the rounded `c` does.
         """
         if kind == "whole" or self.made_as(value) != kind:
+            return False
+        if reader.tie in self._pinned and value.node and value.node.tie is not reader.tie:
             return False
         is_read_once = len(value.readers) + value.outputs == 1 and (reader.scope is value.scope or reader.name in LINKS)
         return isinstance(kind, Cut) or is_read_once
@@ -129,6 +138,29 @@ class Kinds:
             if alike and _keeps_shards(value, guess):
                 self._mark(value, guess)
 
+    def _pin_ties(self, graph: Graph) -> None:
+        """Where the examples meet inside a tie, its operands are gathered once, and all its nodes read those."""
+        ties: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node in graph.nodes:
+            if node.tie:
+                ties[node.tie].append(node)
+        for comparison, nodes in ties.items():
+            meetings = list(filter(self.is_meeting, nodes))
+            if meetings:
+                self._pinned.add(comparison)
+            for node in meetings:
+                if node in self.ways and not all(isinstance(x, Cut) for x in self.ways[node].results):
+                    del self.ways[node]
+
+    def is_meeting(self, node: Node) -> bool:
+        """Recognise a node that combines the examples, or that needs all of them."""
+        way = self.ways.get(node)
+        marked = [i for i, x in enumerate(node.operands) if x in self.cuts]
+        if not (way and marked):
+            return bool(marked)
+        takes_parts = all(way.operands[i] == self.cuts[node.operands[i]] for i in marked)
+        return not (takes_parts and all(isinstance(x, Cut) for x in way.results))
+
     def _spread_terms(self, merges: bool) -> None:
         pending = [x for node in self.ways for x in node.results if self.made_as(x) == "sum"]
         while pending:
@@ -139,7 +171,7 @@ class Kinds:
             # Outside a loop, a sum that is complete costs no more to work on than a term would. Inside one, it would
             # first have to be stacked.
             is_eager = merges or node.scope.is_control_flow
-            linear = _linear_in(node, node.operands.index(value), is_eager)
+            linear = _passes_terms_on(node, node.operands.index(value), is_eager)
             if linear and (is_eager or all(self.hands_on(node.operands[i], "sum", node) for i in linear)):
                 kinds: list[Kind] = ["sum" if i in linear else "whole" for i in range(len(node.operands))]
                 self.ways[node] = Way(kinds, ["sum" for _ in node.results])
@@ -147,14 +179,18 @@ class Kinds:
 
 
 def labelled(
-    program: Program, cuts: Mapping[int, Cut], closed: Collection[JaxprEqn] = (), merges_terms: bool = False
+    program: Program,
+    cuts: Mapping[int, Cut],
+    closed: Collection[JaxprEqn] = (),
+    merges_terms: bool = False,
+    ties: bool = True,
 ) -> tuple[Graph, Kinds]:
     """Return a program's graph and its kinds. `cuts` go by the positions of the inputs that have examples."""
-    graph = Graph(program, closed)
+    graph = with_ties(Graph(program, closed)) if ties else Graph(program, closed)
     kinds = Kinds(graph, {graph.inputs[i]: cut for i, cut in cuts.items()}, merges_terms)
     # A loop over the examples is cut like any primitive, so it must be a single node.
     maps = [x.eqn for x in kinds.stuck if x.name == "enter" and (scan := Scan.of(x.eqn)) and _is_map(scan)]
-    return labelled(program, cuts, {*closed, *maps}, merges_terms) if maps else (graph, kinds)
+    return labelled(program, cuts, {*closed, *maps}, merges_terms, ties) if maps else (graph, kinds)
 
 
 def way_through(node: Node, slot: int, cut: Cut) -> Way | None:
@@ -176,6 +212,18 @@ def way_through(node: Node, slot: int, cut: Cut) -> Way | None:
         if all(map(_keeps_shards, values, kinds)):
             return Way(kinds[: len(node.operands)], kinds[len(node.operands) :], group.column)
     return None
+
+
+def examples_in_a_block(node: Node, slot: int, cut: Cut) -> int:
+    """Return how many consecutive examples a node that has no way must get together to have one, or else 1.
+
+    That is so for a kernel that works on blocks of 128 rows, or for `x.reshape(-1, 8, width)`.
+    """
+    for group in _groups_of(node):
+        own = group.places[slot]
+        if isinstance(own, Factor) and own.axis == cut.axis and own.before and cut.outer % own.before == 0:
+            return own.after // math.gcd(own.after, cut.inner)
+    return 1
 
 
 def _keeps_shards(value: Value, kind: Kind) -> bool:
@@ -202,9 +250,9 @@ def _link_groups(node: Node) -> Iterator[Group]:
     operands, results = ([x.shape for x in side] for side in (node.operands, node.results))
     # Only a scan's links change the rank, by the leading axis of its trips.
     for axis in range(rank := min(len(operands[0]), len(results[0]))):
-        if node.scope.kind == "shard_map":
+        if node.scope.name == "shard_map":
             yield in_blocks(operands, results, axis)
-        elif node.scope.kind == "while":  # Under `vmap`, its test has the leading axes of what it carries.
+        elif node.scope.name == "while":  # Under `vmap`, its test has the leading axes of what it carries.
             yield Group([axis, axis, axis if axis < len(operands[2]) else None], [axis, axis])
         else:
             yield Group([axis + len(x) - rank for x in operands], [axis + len(x) - rank for x in results])
@@ -224,27 +272,26 @@ def _is_map(scan: Scan) -> bool:
     return len(summed_carries(scan)) == len(scan.carried)
 
 
-_ADDITIONS = ("add", "add_any", "reduce_scatter")
-_MOVES = (*_ADDITIONS, "copy", "reshape", "reshard", "sharding_constraint", "squeeze", "transpose")
-_LINEAR = ("broadcast_in_dim", "concatenate", "neg", "pad", "reduce_sum", "rev", "slice", "split", "sub")
+def _passes_terms_on(node: Node, operand: int, is_eager: bool) -> Sequence[int]:
+    """Return the operands, this one among them, whose terms a node turns into a term of its results.
 
-
-_WITH_INDICES = {"scatter-add": (0, 2), "select_n": (1, 2)}
-
-
-def _linear_in(node: Node, operand: int, is_eager: bool) -> Sequence[int]:
-    """Return the operands, this one among them, in which a node is linear together. Return none to complete the sum."""
-    types, everything = [x.type for x in (*node.operands, *node.results)], range(len(node.operands))
+    Return none to complete the sum first. Unless it is eager, a term passes only nodes that cost next to nothing.
+    """
+    positions, types = range(len(node.operands)), [x.type for x in (*node.operands, *node.results)]
     if node.name == "carry":
-        return (0, 1) if operand < 2 and not any(x.shape for x in node.operands[2:]) else ()
+        is_tested_apart = any(x.shape for x in node.operands[2:])  # As in a while loop under `vmap`.
+        return (0, 1) if operand < 2 and not is_tested_apart else ()
     if node.name in LINKS:
-        return everything if node.name == "leave" else ()
-    if is_eager and node.name in _WITH_INDICES and operand in (linear := _WITH_INDICES[node.name]):
-        return linear if len(node.operands) == 3 and is_inexact(as_shape(types[-1])) else ()
-    if not casts_only_round(x.dtype for x in types):
-        return everything if node.name in ("add", "add_any") else ()
-    if node.name == "convert_element_type":
-        return everything if is_eager or types[1].dtype.itemsize >= types[0].dtype.itemsize else ()
-    if node.name == "mul" or (node.name == "div" and operand == 0):
-        return [operand] if is_eager else ()
-    return everything if node.name in _MOVES or (is_eager and node.name in _LINEAR) else ()
+        return positions if node.name == "leave" else ()
+    linear = next((positions[x] for x in node.traits.linear if operand in positions[x]), ())
+    if node.role == "addition":
+        return linear
+    if not casts_only_round(x.dtype for x in [*(types[i] for i in linear), types[-1]]):
+        return ()
+    if node.name == "reduce_scatter":  # It leaves each device a smaller sum to keep.
+        return linear
+    if node.role in ("product", "transfer") or node.name == "gather":  # A gather may fill in what is out of range.
+        return ()
+    is_narrowing = types[-1].dtype.itemsize < types[0].dtype.itemsize
+    is_free = node.role == "view" and node.name != "broadcast_in_dim" and not is_narrowing
+    return linear if is_eager or is_free else ()

@@ -155,7 +155,8 @@ def split_by_arguments(
     try:
         if _nnx_objects(values := list(given.values())):
             return _with_objects(call, arrays, values, split)
-        return split_call(lambda arrays: call(arrays, values), arrays, split)
+        # As under `jax.jit`, the function gets containers of its own, so that it leaves no tracer in the caller's.
+        return split_call(lambda arrays: call(arrays, jax.tree.map(lambda x: x, values)), arrays, split)
     except READS_VALUES:  # If the function may not do that here, it fails again, with the plain message.
         return fun(*args, **kwargs)
 
@@ -189,6 +190,11 @@ def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | s
                 raise ValueError(
                     f"{name} has shape {x.shape}, and so no axis in_axes={axis}. Pass what the examples share as an "
                     "argument that is not in argnums."
+                )
+            if is_array(x) and any(map(jax.export.is_symbolic_dim, x.shape)):
+                raise ValueError(
+                    f"{name} has the symbolic shape {x.shape}, but a plan for microbatches needs real sizes. Export "
+                    "for a fixed shape, or export the function without accumax.microbatch."
                 )
             found += [(name, x.shape, axis % len(x.shape))] if is_array(x) else []
     if len({shape[axis] for _, shape, axis in found}) != 1:

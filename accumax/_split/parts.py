@@ -1,22 +1,20 @@
 """Running one equation on a microbatch: most as they are, some with other sizes, and a few by a formula."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
-from jax.extend.random import threefry2x32_p
 
+from accumax._jaxpr.axes import Shape, shapes
 from accumax._jaxpr.interpreter import as_shape, bind
-from accumax._split.axes import Shape, is_threefry, shapes
+from accumax._split.draws import bits_of_part, has_formula
 from accumax._split.graph import Node
 from accumax._split.kernels import kernel_settings
 from accumax._split.kinds import Kind, Way
-from accumax._split.slicing import Cut, Microbatch
-from accumax._util.sharding import typed_spec, vary, varying_axes, with_spec
+from accumax._split.slicing import Cut, Microbatch, spread_along
+from accumax._util.dtypes import is_narrow, wide, widen
 from accumax._util.trees import PyTree
 
 
@@ -30,32 +28,73 @@ def bind_part(node: Node, way: Way, operands: Sequence[Array], microbatch: Micro
     results = [part_shape(x.shape, kind) for x, kind in zip(node.results, way.results, strict=True)]
     if isinstance(cut, Cut) and node.name == "iota" and eqn.params["dimension"] == cut.axis:
         places = microbatch.places(whole.shape[cut.axis], cut).astype(whole.dtype)
-        return [_spread(places, cut.axis, results[0], as_shape(whole))]
+        return [spread_along(places, cut.axis, results[0], as_shape(whole))]
     if isinstance(cut, Cut) and node.name == "random_bits" and not node.operands[0].shape:
-        if has_indexed_bits(eqn):
-            return [_bits_of_part(operands[0], as_shape(whole), cut, microbatch)]
+        if has_formula(eqn):
+            return [bits_of_part(eqn, operands[0], cut, microbatch)]
         operands = [jax.random.fold_in(operands[0], microbatch.number)]
     if way.column is not None and isinstance(along := way.operands[1], Cut):
-        if along.axis in eqn.params["dimension_numbers"][-1]:
-            eqn = _across_diagonal(eqn, way.column, along.axis)
-        else:  # The column counts through the whole batch, and now has to count through the part.
-            indices = jnp.asarray(operands[1])
-            own = jnp.arange(indices.shape[along.axis], dtype=indices.dtype)
-            is_counting = jnp.arange(indices.shape[-1]) == way.column
-            indices = jnp.where(is_counting, _spread(own, along.axis, indices.shape, indices), indices)
-            operands = [operands[0], indices, *operands[2:]]
-    return bind(resized(eqn, [jnp.shape(x) for x in operands], results), operands)
+        eqn, operands = _counting_in_the_part(eqn, operands, way.column, along.axis)
+    eqn = resized(eqn, [jnp.shape(x) for x in operands], results)
+    return _wide_terms(node, way, eqn, operands) if "sum" in way.results else bind(eqn, operands)
+
+
+def as_term(x: Array) -> Array:
+    """A term of a sum is in float32 or wider. In float16 it could underflow or overflow where the sum does not."""
+    return widen(x) if is_narrow(x) else x
+
+
+def _wide_terms(node: Node, way: Way, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
+    """Run an equation that gives terms, such that none is rounded to half precision on the way."""
+    settings, result = eqn.params, as_shape(node.results[0].type)
+    if node.role == "product" or node.name == "convert_element_type":
+        name = "preferred_element_type" if node.role == "product" else "new_dtype"
+        return bind(eqn.replace(params={**settings, name: wide(result.dtype)}) if is_narrow(result) else eqn, operands)
+    if not node.traits.linear:  # A loop or a kernel has its dtypes built in, and rounds no more than it does unsplit.
+        return [as_term(x) if kind == "sum" else x for x, kind in zip(_narrowed(node, eqn, operands), way.results)]
+    operands = list(map(as_term, operands))
+    if node.name in _SCATTERS and is_narrow(result):  # Its equation holds an addition for the old dtype.
+        options = {
+            name: settings[name] for name in ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+        }
+        return [_SCATTERS[node.name](*operands, **options)]
+    return bind(eqn.replace(params={**settings, "out_dtype": None}) if settings.get("out_dtype") else eqn, operands)
+
+
+def _narrowed(node: Node, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
+    """Run an equation on operands of the dtypes that it was traced with."""
+    pairs = zip(operands, node.operands, strict=True)
+    return bind(eqn, [jnp.astype(x, own.type.dtype) if is_narrow(as_shape(own.type)) else x for x, own in pairs])
+
+
+_SCATTERS = {"scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
+
+
+def _counting_in_the_part(
+    eqn: JaxprEqn, operands: Sequence[Array], column: int, axis: int
+) -> tuple[JaxprEqn, Sequence[Array]]:
+    """A column of the indices of a gather or a scatter counts through the batch. Make it count through the part."""
+    indices_batching = eqn.params["dimension_numbers"][-1]
+    if axis in indices_batching:
+        return _across_diagonal(eqn, column, axis), operands
+    indices = jnp.asarray(operands[1])
+    own = spread_along(jnp.arange(indices.shape[axis], dtype=indices.dtype), axis, indices.shape, indices)
+    is_counting = jnp.arange(indices.shape[-1]) == column
+    return eqn, [operands[0], jnp.where(is_counting, own, indices), *operands[2:]]
 
 
 def _across_diagonal(eqn: JaxprEqn, column: int, axis: int) -> JaxprEqn:
     """Where row i reads its element i, as the labels of in-batch negatives do, column i reads its element i too."""
     numbers = eqn.params["dimension_numbers"]
     window, collapsed, indexed, operand_batching, indices_batching = numbers
-    pair = indexed[column], operand_batching[indices_batching.index(axis)]
-    swap = dict(zip(pair, pair[::-1], strict=True))
-    collapsed, indexed, operand_batching = (tuple(swap.get(x, x) for x in axes) for axes in numbers[1:4])
-    swapped = type(numbers)(window, tuple(sorted(collapsed)), indexed, operand_batching, indices_batching)
-    return eqn.replace(params={**eqn.params, "dimension_numbers": swapped})
+    columns, rows = indexed[column], operand_batching[indices_batching.index(axis)]
+
+    def swapped(axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple({rows: columns, columns: rows}.get(x, x) for x in axes)
+
+    collapsed = tuple(sorted(swapped(collapsed)))
+    numbers = type(numbers)(window, collapsed, swapped(indexed), swapped(operand_batching), indices_batching)
+    return eqn.replace(params={**eqn.params, "dimension_numbers": numbers})
 
 
 def resized(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -> JaxprEqn:
@@ -68,6 +107,7 @@ def _sizes(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -
     settings = eqn.params
 
     def scaled(length: int, axis: int) -> int:
+        """Shrink a length along an axis of the first operand as that axis has shrunk."""
         old = shapes(eqn.invars)[0][axis]
         return length * operands[0][axis] // old if old else length
 
@@ -78,6 +118,8 @@ def _sizes(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -
             return {"shape": results[0][len(operands[0]) :]}
         case "reshape":
             return {"new_sizes": results[0]}
+        case "tile" if 0 not in operands[0]:
+            return {"reps": tuple(new // old for new, old in zip(results[0], operands[0], strict=True))}
         case "split":
             return {"sizes": tuple(x[settings["axis"]] for x in results)}
         case "slice":
@@ -88,44 +130,25 @@ def _sizes(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -
             return {"padding_config": tuple((scaled(lo, i), scaled(hi, i), between) for i, (lo, hi, between) in edges)}
         case "dynamic_slice" | "gather":  # A slice of one element stays one.
             return {"slice_sizes": tuple(map(min, settings["slice_sizes"], operands[0]))}
+        case "conv_general_dilated":
+            return _group_counts(eqn, operands)
         case "scan":
-            olds = shapes([*eqn.invars, *eqn.outvars])
-            return {"length": next(new[0] for new, old in zip([*operands, *results], olds, strict=True) if new != old)}
+            pairs = zip([*operands, *results], shapes([*eqn.invars, *eqn.outvars]), strict=True)
+            return {"length": next((new[0] for new, old in pairs if new != old), settings["length"])}
+        case "pure_callback":
+            pairs = zip(settings["result_avals"], results, strict=True)
+            types = tuple(aval.update(shape=shape) for aval, shape in pairs)
+            return {"result_avals": types}
         case "pallas_call":
             return kernel_settings(eqn, operands, results)
     return {}
 
 
-def _spread(vector: Array, axis: int, shape: Shape, like: PyTree) -> Array:
-    """Broadcast a vector along the other axes of a part, sharded as the whole is."""
-    vector = with_spec(vector, typed_spec(like)[axis : axis + 1], like)
-    return with_spec(lax.broadcast_in_dim(vector, shape, (axis,)), typed_spec(like), like)
-
-
-def has_indexed_bits(eqn: JaxprEqn) -> bool:
-    """Return whether each element of a random draw depends on the key and on its own flat index alone."""
-    with eqn.ctx.manager:
-        return is_threefry(eqn.invars[0]) and jax.threefry_partitionable.value
-
-
-def _bits_of_part(key: Array, whole: PyTree, cut: Cut, microbatch: Microbatch) -> Array:
-    """Return a part of `jax.random.bits(key, whole.shape, whole.dtype)`, without making the rest."""
-    shape = microbatch.shape_of(whole.shape, cut)
-    high = low = with_spec(jnp.zeros(shape, jnp.uint32), typed_spec(whole), whole)
-    for axis, length in enumerate(whole.shape):  # The flat index has 64 bits, in two words.
-        stride = math.prod(whole.shape[axis + 1 :])
-        places = microbatch.places(length, cut) if axis == cut.axis else jnp.arange(length, dtype=jnp.int32)
-        if length * stride < 2**32:
-            words = None, places.astype(jnp.uint32) * np.uint32(stride)
-        else:
-            offsets = np.arange(length, dtype=np.uint64) * np.uint64(stride)
-            words = [jnp.asarray(x.astype(np.uint32))[places] for x in (offsets >> np.uint64(32), offsets)]
-        before, low = low, low + _spread(words[1], axis, shape, whole)
-        if whole.size > 2**32:
-            carry = (low < before).astype(jnp.uint32)
-            high += carry if words[0] is None else carry + _spread(words[0], axis, shape, whole)
-    operands = [*jax.random.key_data(key), high, low]
-    first, second = threefry2x32_p.bind(*(vary(x, varying_axes(operands)) for x in operands))
-    if whole.dtype.itemsize == 8:
-        return first.astype(whole.dtype) << 32 | second.astype(whole.dtype)
-    return (first ^ second).astype(whole.dtype)
+def _group_counts(eqn: JaxprEqn, operands: Sequence[Shape]) -> Mapping[str, int]:
+    """A convolution has fewer groups if both its operands have shrunk along the axes that hold them."""
+    (batch, features, *_), (kernel_out, kernel_in, *_), _ = eqn.params["dimension_numbers"]
+    (image, kernel), (old_image, old_kernel) = operands, shapes(eqn.invars)
+    batch_groups = eqn.params["batch_group_count"]
+    if kernel[kernel_out] != old_kernel[kernel_out]:
+        batch_groups = batch_groups * image[batch] // old_image[batch]
+    return {"batch_group_count": batch_groups, "feature_group_count": image[features] // kernel[kernel_in]}

@@ -16,11 +16,12 @@ from accumax._jaxpr.sinks import add_outputs
 from accumax._split.emitter import Emitter, Expand
 from accumax._split.graph import Node, Value
 from accumax._split.kinds import Kind, Way
+from accumax._split.long_sums import additions_in_a_row, scan_sums
 from accumax._split.plan import Plan, Stage
 from accumax._split.slicing import Cut, Microbatch, Microbatches, Outputs
 from accumax._util.dtypes import is_inexact, wide
 from accumax._util.rounding import seed_of
-from accumax._util.sharding import match_type, mesh_of, on_current_mesh, on_own_mesh, zeros_of
+from accumax._util.sharding import in_memory_of, match_type, mesh_of, on_current_mesh, on_own_mesh, zeros_of
 from accumax._util.sums import Sum, zeros_for_sum
 from accumax._util.trees import PyTree
 from accumax._util.xla import own_zeros, tied_to
@@ -89,16 +90,22 @@ class Runner(NamedTuple):
             if x in stage.recomputed_from and explicit <= set(mesh_of(read[i]).explicit_axes)
         }
 
+        repeats = additions_in_a_row(microbatches)
+
         def body(totals: list[Array], microbatch: Microbatch) -> tuple[list[Array], Outputs]:
             sums = {i: found for i, x in enumerate(stores) if (found := x.as_sum(totals[i], microbatch))}
             tied = tied_to(weights, microbatch.number)
             args = [*map(jnp.int32, microbatch[:2]), *(tied.get(i, x) for i, x in enumerate(read))]
-            outputs = (run_and_add if self.is_inner else add_outputs)(bodies[microbatch.size], args, sums)
+            program = bodies[microbatch.size]
+            outputs = run_and_add(program, args, sums) if self.is_inner else add_outputs(program, args, sums, repeats)
             totals = [x.joined(total, new, microbatch) for x, total, new in zip(stores, totals, outputs, strict=True)]
             return totals, Outputs()
 
-        totals = microbatches.scan(body, [x.start() for x in stores])[0]
-        return [x.finished(total) for x, total in zip(stores, totals, strict=True)]
+        is_sum = [kind == "sum" for kind in stage.stores.values()]
+        totals, _ = scan_sums(microbatches, body, [x.start() for x in stores], is_sum)
+        # The loop works in the device's memory, since XLA cannot be trusted with slices of an array on the host.
+        finished = [x.finished(total) for x, total in zip(stores, totals, strict=True)]
+        return [in_memory_of(x, value.type) for x, value in zip(finished, stage.stores, strict=True)]
 
 
 def run_and_add(program: Program, args: Sequence[PyTree], sums: Mapping[int, Sum]) -> list[PyTree]:
@@ -126,7 +133,7 @@ class _Gathered(NamedTuple):
 
     def joined(self, total: Array, output: Array, microbatch: Microbatch) -> Array:
         with on_own_mesh(self.whole):
-            return microbatch.here().put(total, output, self.cut)
+            return microbatch.here().put(total, in_memory_of(output), self.cut)
 
     def finished(self, total: Array) -> Array:
         with on_own_mesh(self.whole):
@@ -165,7 +172,7 @@ class _Combined(NamedTuple):
         return output if self.kind == "sum" else (lax.max if self.kind == "max" else lax.min)(total, output)
 
     def finished(self, total: Array) -> Array:
-        total = total if self.given else total.astype(self.term.dtype)
+        total = total if self.given else total.astype(self.value.type.dtype)
         with contextlib.nullcontext() if self.value.scope.path else on_own_mesh(as_shape(self.value.type)):
             return on_current_mesh(total)
 

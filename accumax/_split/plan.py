@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from accumax._jaxpr.calls import PRODUCTS
-from accumax._jaxpr.remat import multiplications
-from accumax._split.axes import RULES
-from accumax._split.graph import LINKS, Graph, Node, Value
+from accumax._jaxpr.primitives import multiplications
+from accumax._split.graph import LINKS, Graph, Node, Value, downstream
 from accumax._split.kinds import WHOLE, Kind, Kinds, Way
 from accumax._split.slicing import Cut
 
@@ -62,7 +60,7 @@ def activation_bytes(values: Iterable[Value]) -> int:
     """Return the most bytes of these values that are alive at once. A broadcast or an iota takes none."""
     changes = []
     for x in values:
-        if x.node and x.readers and x.node.name not in ("broadcast_in_dim", "iota") and x.node.scope.kind != "barrier":
+        if x.node and x.readers and x.node.name not in ("broadcast_in_dim", "iota") and x.node.scope.name != "barrier":
             changes += [(x.node.number, x.nbytes), (max(x.node.number, x.readers[-1].number) + 0.5, -x.nbytes)]
     return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
@@ -94,8 +92,8 @@ class Planner:
             return False
         if runs_layers or not any(isinstance(x, Cut) for x in way.results):
             return True
-        is_layer = node.name in PRODUCTS and not all(x in cuts for x in node.operands)
-        return not (is_layer or node.name == "carry" or (node.name not in LINKS and node.name not in RULES))
+        is_layer = node.role == "product" and not all(x in cuts for x in node.operands)
+        return not (is_layer or node.name == "carry" or (node.name not in LINKS and not node.is_in_table))
 
     def _find_earliest(self) -> None:
         endless: list[Node] = []
@@ -109,15 +107,7 @@ class Planner:
                 endless += late if outermost else []
         if loops := [x.scope for x in endless if x.name == "carry"]:
             loops = [x for x in loops if not set(x.path[:-1]) & set(loops)]
-            raise MustClose([x.eqn for x in loops], next(filter(self.is_meeting, endless), None))
-
-    def is_meeting(self, node: Node) -> bool:
-        """Recognise a node that combines the examples, or that needs all of them."""
-        way = self._kinds.ways.get(node)
-        marked = [i for i, x in enumerate(node.operands) if x in self._kinds.cuts]
-        if not (way and marked):
-            return bool(marked)
-        return not all(isinstance(x, Cut) for x in (*way.results, *(way.operands[i] for i in marked)))
+            raise MustClose([x.eqn for x in loops], next(filter(self._kinds.is_meeting, endless), None))
 
     def _settle(self, node: Node) -> bool:
         """Work out when a node can run, from its operands. Return whether that is later than was known."""
@@ -148,10 +138,10 @@ class Planner:
         while pending:
             if (value := pending.pop()) not in seen and value.node and self._ready[value]:
                 seen.add(value)
-                if self.is_meeting(value.node):
+                if self._kinds.is_meeting(value.node):
                     return value.node
                 pending += value.node.operands
-        return next(filter(self.is_meeting, [*late, *self._graph.nodes]), None)
+        return next(filter(self._kinds.is_meeting, [*late, *self._graph.nodes]), None)
 
     def plan(self) -> Plan:
         """Walk from the last stage to the first, to see what each must give; then back, to use what has been stored."""
@@ -182,7 +172,7 @@ class Planner:
                 stage.stores |= {x: "whole" for step in stage.in_order for x in step.node.results if not x.scope.path}
             stored.update(stage.stores)
             done.update(effects)
-        if loops := [x.eqn for value in stored for x in value.scope.path if x.kind == "while"]:
+        if loops := [x.eqn for value in stored for x in value.scope.path if x.name == "while"]:
             raise MustClose(loops)  # Nothing can be stacked over an unknown number of trips.
         needed = {*graph.outputs, *(x for stage in stages for x in stage.reads)}
         for stage in stages:
@@ -232,13 +222,14 @@ class Planner:
         if value.node not in self._first_pass or self._first_pass[value.node] > time:
             return False
         # A view of an argument, or a constant, is at hand without being gathered.
-        is_at_hand = value.node.name in VIEWS or value not in self._from_examples
+        is_at_hand = _is_view(value.node) or value not in self._from_examples
         return self._ready[value] > 0 or not (is_at_hand and isinstance(self._kinds.made_as(value), Cut))
 
     def _is_small_part(self, value: Value, time: int) -> bool:
         """Recognise a value, such as an embedding, that an earlier pass can gather for this one to start from."""
         is_part = isinstance(self._kinds.made_as(value), Cut) and self._comes_from_pass(value, time - 2)
-        return is_part and value in self._from_examples and not value.scope.path and value.nbytes <= self._small
+        is_storable = not value.scope.path and not (value.node and value.node.is_private)
+        return is_part and is_storable and value in self._from_examples and value.nbytes <= self._small
 
     def _is_recomputed(self, value: Value, node: Node) -> bool:
         """Return whether a pass makes a whole value anew for each microbatch, so that it need not be kept.
@@ -255,29 +246,22 @@ class Planner:
             return False
         if value.scope.is_control_flow:
             return True
-        is_costly = node.name in (*PRODUCTS, "sort") or (node.name != "enter" and node.name not in RULES)
+        if node.tie:
+            return False
+        is_costly = node.role == "product" or node.name == "sort" or (node.name != "enter" and not node.is_in_table)
         is_cheap = value not in self._from_examples and not is_costly and not node.name.startswith("reduce_")
-        return value.size >= _TINY and (is_cheap or node.name in VIEWS)
+        return value.size >= _TINY and (is_cheap or _is_view(node))
 
 
-VIEWS = ("broadcast_in_dim", "convert_element_type", "enter", "pvary", "reshape", "reshard", "sharding_constraint")
-VIEWS += ("squeeze", "transpose")
+def _is_view(node: Node) -> bool:
+    return node.role == "view" or node.name == "enter"
 
 
 def _pass_after(stage: int) -> int:
     return stage + 1 + stage % 2
 
 
-def downstream(sources: Collection[Value]) -> set[Value]:
-    found, pending = set(sources), list(sources)
-    while pending:
-        new = [x for reader in pending.pop().readers for x in reader.results if x not in found]
-        found.update(new)
-        pending += new
-    return found
-
-
 def work(steps: Iterable[Step]) -> int:
     """Count the multiplications of some steps, over the whole batch."""
-    nodes = (x for x, _ in steps if x.name in PRODUCTS or (x.name not in RULES and x.name not in LINKS))
+    nodes = (x for x, _ in steps if x.role == "product" or (not x.is_in_table and x.name not in LINKS))
     return sum(multiplications(x.eqn) * x.scope.trips for x in nodes)

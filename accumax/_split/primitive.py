@@ -4,9 +4,10 @@ A program is split only once nothing more will be done to it. An outer `jax.grad
 program, with its custom rules, and gets another split call. So the backward pass of one keeps no activation either.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +16,34 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from accumax._jaxpr.calls import Call, bind_through, equations, has_effect, refs_of
-from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace
+from accumax._jaxpr.calls import Call, bind_through, bodies, equations, has_effect, name_of, refs_of
+from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace, type_of, users_line
 from accumax._jaxpr.sinks import add_outputs
 from accumax._split.budget import choose_plan
 from accumax._split.emitter import rerun
 from accumax._split.graph import Graph
 from accumax._split.passes import Runner, run_and_add
-from accumax._split.slicing import Cut, Microbatches
+from accumax._split.slicing import Microbatches
 from accumax._split.tiles import in_tiles
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import dtype_of, is_inexact
 from accumax._util.sums import Sum
 from accumax._util.trees import PyTree, TreeDef, is_array
 
-split_p = Primitive("accumax_split")
+
+class _SplitPrimitive(Primitive):
+    def bind(self, *args: PyTree, **params: PyTree) -> PyTree:
+        # `checkify` passes over a primitive that it does not know, unless that has a parameter named `call_jaxpr`. New
+        # versions of JAX then refuse it, and older ones bind it with a function in that parameter's place.
+        if "call_jaxpr" not in params:
+            raise NotImplementedError(
+                "checkify cannot see into accumax.microbatch, and would miss its errors. Put it inside, as in "
+                "accumax.microbatch(checkify.checkify(fun), ...)."
+            )
+        return super().bind(*args, **params)
+
+
+split_p = _SplitPrimitive("accumax_split")
 split_p.multiple_results = True
 _INDICES = (np.bool_, np.int32, np.int64)
 _KNOWN = 2**20  # Integer constants up to this size stay in the program, where indices that count can be seen.
@@ -99,7 +113,7 @@ def _bind(jaxpr: ClosedJaxpr, batch: PyTree, split: Split, sums: Sequence[Sum]) 
     axes = (*split.axes, *[None] * len(closed_over))
     return split_p.bind(
         *map(jnp.asarray, (*jax.tree.leaves(batch), *closed_over.values(), *parts)),
-        jaxpr=ClosedJaxpr(opened, list(known.values())),
+        call_jaxpr=ClosedJaxpr(opened, list(known.values())),
         split=dataclasses.replace(split, axes=axes, sums=structure if sums else None),
     )
 
@@ -128,11 +142,9 @@ def expand(
     axes = {i: axis for i, axis in enumerate(split.axes) if axis is not None}
     microbatches = Microbatches.along([(args[i], axis) for i, axis in axes.items()], split.size)
     if microbatches.number > 1:
-        cuts = {i: Cut(axis, microbatches.runs) for i, axis in axes.items()}
-        share = microbatches.first.size / microbatches.examples
         merges_terms, folds_keys = bool(sums or runner.refine), not split.is_differentiated
-        if plan := choose_plan(program, cuts, share, merges_terms=merges_terms, folds_keys=folds_keys):
-            return runner.run(plan, args, microbatches, sums)
+        if chosen := choose_plan(program, axes, microbatches, merges_terms=merges_terms, folds_keys=folds_keys):
+            return runner.run(chosen[0], args, chosen[1], sums)
     if sums and any(eqn.primitive is split_p for eqn in equations(program)):
         program = rerun(Graph(program), nested)  # The sinks can enter the loops of a nested split, but not its call.
     if runner.refine:
@@ -152,40 +164,62 @@ def _without_effects(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTr
     return bind_through(_without_effects, eqn, operands) if eqn.outvars else []
 
 
+def _refuse_effects_with_results(program: Program) -> None:
+    """A derivative computes the function again, and would get another answer from such an effect the second time."""
+    for eqn in equations(program):
+        if has_effect(eqn) and eqn.outvars and not (bodies(eqn) or refs_of(eqn)):
+            raise ValueError(
+                f"A gradient taken outside accumax.microbatch or accumax.chunked would run the {name_of(eqn)} at "
+                f"{users_line(eqn) or 'an unknown line'} twice, and might get two results. Take the gradient inside, as "
+                "in accumax.microbatch(jax.grad(fun), ...), or pass that result in as an argument."
+            )
+
+
 def _apart(operands: Sequence[PyTree], split: Split) -> tuple[Sequence[PyTree], dict[int, Sum]]:
     """Return the arguments of the program, and the sums."""
     count = len(split.axes)
     return operands[:count], {} if split.sums is None else dict(enumerate(split.sums.unflatten(operands[count:])))
 
 
-def _expanded(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
+def _expanded(*operands: PyTree, call_jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
     args, sums = _apart(operands, split)
     limit = "" if split.max_array_bytes is None else f"/accumax.max_array_bytes_{split.max_array_bytes}"
-    with jax.named_scope(f"accumax.microbatch{limit}"):  # `fit_size` reads which remedies are in use from this.
-        return expand(Program.of(jaxpr), args, split, sums)
+    # `fit_size` reads which remedies are in use from this name.
+    with jax.named_scope(f"accumax.microbatch{limit}"), _own_settings(program := Program.of(call_jaxpr)):
+        return expand(program, args, split, sums)
 
 
-def _unsplit(operands: Sequence[PyTree], jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
+@contextlib.contextmanager
+def _own_settings(program: Program) -> Iterator[None]:
+    """The user's strict settings are not meant for the code that splits, and a part of theirs may have had 64 bits."""
+    dtypes = {getattr(type_of(x), "dtype", None) for eqn in equations(program) for x in eqn.outvars}
+    has_64_bits = jax.enable_x64.value or not dtypes.isdisjoint(map(np.dtype, ("f8", "c16", "i8", "u8")))
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.enable_x64(has_64_bits):
+        yield
+
+
+def _unsplit(operands: Sequence[PyTree], call_jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
     """Return what the primitive computes, as plain JAX that any transformation understands."""
     args, sums = _apart(operands, split)
-    return run_and_add(Program.of(jaxpr), args, sums)
+    return run_and_add(Program.of(call_jaxpr), args, sums)
 
 
-def _types(*operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> tuple[list[PyTree], PyTree]:
+def _types(*operands: PyTree, call_jaxpr: ClosedJaxpr, split: Split) -> tuple[list[PyTree], PyTree]:
     sums = _apart(operands, split)[1]
-    return [sums[i].total if i in sums else x for i, x in enumerate(jaxpr.out_avals)], jaxpr.effects
+    return [sums[i].total if i in sums else x for i, x in enumerate(call_jaxpr.out_avals)], call_jaxpr.effects
 
 
 def _jvp(
-    primals: Sequence[PyTree], tangents: Sequence[PyTree], *, jaxpr: ClosedJaxpr, split: Split
+    primals: Sequence[PyTree], tangents: Sequence[PyTree], *, call_jaxpr: ClosedJaxpr, split: Split
 ) -> tuple[Sequence[PyTree], Sequence[PyTree]]:
     """The tangents come from a second call, which is linear in those of the operands, and so can be transposed."""
+    _refuse_effects_with_results(Program.of(call_jaxpr))
     split, moving = dataclasses.replace(split, is_differentiated=True), _nonzero(tangents)
-    results = split_p.bind(*primals, jaxpr=jaxpr, split=split)
+    results = split_p.bind(*primals, call_jaxpr=call_jaxpr, split=split)
 
     def derivative(primals: Sequence[PyTree]) -> list[PyTree]:
         def of_moving(changed: dict[int, Array]) -> dict[int, Array]:
-            outputs = _unsplit([changed.get(i, x) for i, x in enumerate(primals)], jaxpr, split)
+            outputs = _unsplit([changed.get(i, x) for i, x in enumerate(primals)], call_jaxpr, split)
             return {i: x for i, x in enumerate(outputs) if is_inexact(x)}
 
         return jax.linearize(of_moving, {i: primals[i] for i in moving})[1](moving)
@@ -195,14 +229,14 @@ def _jvp(
     return results, [found.get(i, zero) for i, zero in enumerate(zeros)]
 
 
-def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
-    types = [*jaxpr.in_avals, *(getattr(x, "aval", None) for x in operands[len(split.axes) :])]
+def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call_jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
+    types = [*call_jaxpr.in_avals, *(getattr(x, "aval", None) for x in operands[len(split.axes) :])]
     linear = {i: as_shape(types[i]) for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     given = _nonzero(cotangents)
 
     def pullback(known: Sequence[PyTree]) -> dict[int, Array]:
         def of_linear(changed: dict[int, Array]) -> dict[int, Array]:
-            outputs = _unsplit([changed.get(i, x) for i, x in enumerate(known)], jaxpr, split)
+            outputs = _unsplit([changed.get(i, x) for i, x in enumerate(known)], call_jaxpr, split)
             return {i: outputs[i] for i in given}
 
         return jax.linear_transpose(of_linear, linear)(given)[0]
@@ -216,13 +250,13 @@ def _nonzero(tangents: Sequence[PyTree]) -> dict[int, Array]:
 
 
 def _batch(
-    axis_data: PyTree, operands: Sequence[PyTree], dims: Sequence[int | None], *, jaxpr: ClosedJaxpr, split: Split
+    axis_data: PyTree, operands: Sequence[PyTree], dims: Sequence[int | None], *, call_jaxpr: ClosedJaxpr, split: Split
 ) -> tuple[Sequence[PyTree], list[int | None]]:
-    names = {getattr(effect, "name", None) for effect in jaxpr.effects}
+    names = {getattr(effect, "name", None) for effect in call_jaxpr.effects}
     if all(dim is None for dim in dims) and axis_data.name not in names:
-        return split_p.bind(*operands, jaxpr=jaxpr, split=split), [None] * len(jaxpr.out_avals)
+        return split_p.bind(*operands, call_jaxpr=call_jaxpr, split=split), [None] * len(call_jaxpr.out_avals)
     mapped = jax.vmap(
-        lambda operands: _unsplit(operands, jaxpr, split),
+        lambda operands: _unsplit(operands, call_jaxpr, split),
         in_axes=(list(dims),),
         axis_name=axis_data.name,
         axis_size=axis_data.size,
@@ -232,7 +266,7 @@ def _batch(
         axis if axis is None or dim is None else axis + (dim <= axis)
         for axis, dim in zip(split.axes, dims, strict=False)
     ]
-    return dataclasses.replace(split, axes=tuple(axes))(mapped, list(operands)), [0] * len(jaxpr.out_avals)
+    return dataclasses.replace(split, axes=tuple(axes))(mapped, list(operands)), [0] * len(call_jaxpr.out_avals)
 
 
 split_p.def_impl(lambda *operands, **settings: jax.jit(functools.partial(_expanded, **settings))(*operands))
@@ -246,5 +280,6 @@ batching.fancy_primitive_batchers[split_p] = _batch
 # Newer versions of JAX rewrite some types, such as an unreduced gradient's, before they lower a program. A call that
 # takes or returns one is expanded then.
 vars(split_p).update(
-    is_high=lambda *types, jaxpr, split: any(x.is_high for x in (*types, *jaxpr.out_avals)), to_lojax=_expanded
+    is_high=lambda *types, call_jaxpr, split: any(x.is_high for x in (*types, *call_jaxpr.out_avals)),
+    to_lojax=_expanded,
 )

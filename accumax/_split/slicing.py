@@ -14,7 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._util.leading_axis import explicit_row_devices, join_runs, row_devices, split_runs, take_rows, whole_rows
-from accumax._util.sharding import as_axes, device_count, explicit_sharding, mesh_of, on_current_mesh, typed_spec
+from accumax._util.sharding import (
+    as_axes,
+    device_count,
+    explicit_sharding,
+    mesh_of,
+    on_current_mesh,
+    typed_spec,
+    with_spec,
+)
 from accumax._util.trees import PyTree
 from accumax._util.xla import kept_as_loop
 
@@ -95,6 +103,12 @@ class Microbatch(NamedTuple):
         return jax.tree.map(lambda x: jax.random.fold_in(x, self.number), key)
 
 
+def spread_along(vector: Array, axis: int, shape: tuple[int, ...], like: PyTree) -> Array:
+    """Broadcast a vector along the other axes of a part, which is sharded as the whole is."""
+    vector = with_spec(vector, typed_spec(like)[axis : axis + 1], like)
+    return with_spec(lax.broadcast_in_dim(vector, shape, (axis,)), typed_spec(like), like)
+
+
 class Outputs(NamedTuple):
     """What a microbatch gives, to be joined along the leading axis."""
 
@@ -129,6 +143,10 @@ class Microbatches(NamedTuple):
         if size < runs:
             runs = math.gcd(runs, size)
         return cls(examples, -(-examples // (size - size % runs)) if examples else 1, runs)
+
+    def in_blocks_of(self, block: int) -> "Microbatches":
+        """Count blocks of this many consecutive examples as one. A microbatch has at least one from each run."""
+        return self.in_runs(self.examples // block, max(self.first.size // block, self.runs), self.runs)
 
     @property
     def first(self) -> Microbatch:

@@ -16,16 +16,15 @@ from typing import cast
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from accumax._jaxpr.calls import PRODUCTS
 from accumax._jaxpr.interpreter import Program, as_shape
-from accumax._split.axes import RULES
 from accumax._split.budget import draw_whole
 from accumax._split.emitter import Expand, rerun
 from accumax._split.graph import LINKS, Graph, Node, Scope, Value
 from accumax._split.kinds import Kinds
 from accumax._split.passes import Runner
-from accumax._split.plan import VIEWS, Plan, Planner
+from accumax._split.plan import Plan, Planner
 from accumax._split.slicing import Cut, Microbatches
+from accumax._split.ties import with_ties
 from accumax._util.sharding import as_axes, device_count, typed_spec
 from accumax._util.trees import PyTree
 
@@ -36,16 +35,16 @@ _MAX_SHAPES = 3  # Of the virtual arrays of a region, whose axes are tried.
 
 def in_tiles(program: Program, limit: int, expand: Expand) -> Program:
     """Return a program with the same results, in which arrays above `limit` bytes are cut wherever an axis serves."""
-    graph, ceiling, rounds = Graph(program), math.inf, 0
+    graph, ceiling, rounds = with_ties(Graph(program)), math.inf, 0
     while rounds < _MAX_ROUNDS:
         kept = _kept(graph)
-        candidates = [x for x in graph.values if x.size < ceiling and x not in kept and x.node and x.node.name in RULES]
+        candidates = [x for x in graph.values if x.size < ceiling and x not in kept and x.node and x.node.is_in_table]
         if not (sizes := [x.size for x in candidates if x.nbytes > limit]):
             break
         ceiling = max(sizes)
         if _Round(graph, {x for x in candidates if ceiling / 2 <= x.size <= ceiling}, limit, expand).rewrite():
             program, rounds = rerun(graph, expand), rounds + 1
-            graph = Graph(program)
+            graph = with_ties(Graph(program))
     return program
 
 
@@ -58,7 +57,7 @@ def _kept(graph: Graph) -> set[Value]:
             if value.node and value.node.name in _TERMS:
                 pending += [x for x in value.node.operands if len(x.readers) == 1]
     for node in graph.nodes:
-        if node.name not in RULES and node.scope.kind != "barrier" and not _is_residual(node):
+        if not node.is_in_table and node.scope.name != "barrier" and not _is_residual(node):
             kept.update(node.operands)
     return kept | _given(graph)
 
@@ -66,7 +65,7 @@ def _kept(graph: Graph) -> set[Value]:
 def _given(graph: Graph) -> set[Value]:
     given = set(graph.inputs)
     for node in graph.nodes:
-        is_view = node.name in VIEWS and node.operands[0] in given
+        is_view = (node.role == "view" or node.name == "enter") and node.operands[0] in given
         given.update(node.results if is_view and node.results[0].size <= node.operands[0].size else ())
     return given
 
@@ -76,10 +75,10 @@ _TERMS = ("add", "add_any", "carry", "convert_element_type", "leave", "reshape",
 
 def _is_residual(node: Node) -> bool:
     """Recognise what a scan stacks only for other scans beside it to take apart, as a forward pass does."""
-    if node.name != "leave" or node.scope.kind != "scan" or node.results[0].outputs:
+    if node.name != "leave" or node.scope.name != "scan" or node.results[0].outputs:
         return False
     return all(
-        x.name == "enter" and x.scope.kind == "scan" and x.scope.parent is node.scope.parent
+        x.name == "enter" and x.scope.name == "scan" and x.scope.parent is node.scope.parent
         for x in node.results[0].readers
     )
 
@@ -87,7 +86,7 @@ def _is_residual(node: Node) -> bool:
 def _source(node: Node) -> Value | None:
     """Return the operand of a link that only hands a value on: through a barrier, or from one scan to another."""
     before = node.operands[0].node if node.name == "enter" else None
-    is_handed_on = node.scope.kind == "barrier" or _is_residual(node) or (before and _is_residual(before))
+    is_handed_on = node.scope.name == "barrier" or _is_residual(node) or (before and _is_residual(before))
     return node.operands[0] if is_handed_on else None
 
 
@@ -112,7 +111,9 @@ class _Round:
             if source := _source(node):
                 for group in (self._virtual, self._cheap):
                     group.update(node.results if source in group else ())
-            elif node.name in RULES and node.name not in PRODUCTS and not node.has_effect and node.results[0].size > 1:
+            elif node.is_private:
+                self._cheap.update(node.results)
+            elif node.is_in_table and node.role != "product" and node.results[0].size > 1:
                 is_cheap = all(x in self._cheap or 4 * x.size <= node.results[0].size for x in node.operands)
                 # XLA folds a transpose into the product that reads it, but not through the edge of a loop.
                 is_view = node.name == "transpose" and node.results[0] not in virtual and node.operands[0] in given
@@ -142,7 +143,8 @@ class _Round:
         for node in self._graph.nodes:
             depends = any(x.node in dependents for x in node.operands)
             is_exit = (
-                node.name in RULES
+                node.is_in_table
+                and not node.is_private
                 and not self._virtual.isdisjoint(node.operands)
                 and not self._virtual.issuperset(node.results)
             )
@@ -152,11 +154,11 @@ class _Round:
             between = region.own.difference([node], *(x.own for x in regions)) if region else set()
             is_edge = (
                 depends
-                if node.scope.kind == "barrier"
+                if node.scope.name == "barrier"
                 else any(x.scope is not node.scope for x in itertools.islice(dependents, 1))
             )
-            is_edge = is_edge or node.has_effect or (node.name in LINKS and node.scope.kind != "barrier")
-            if regions and (is_edge or any(x.name in PRODUCTS or x.name not in RULES for x in between)):
+            is_edge = is_edge or node.has_effect or (node.name in LINKS and node.scope.name != "barrier")
+            if regions and (is_edge or any(x.role == "product" or not x.is_in_table for x in between)):
                 yield regions, dependents
                 regions, dependents, depends = [], set(), False
                 region = self._region_of(node, dependents) if is_exit else None
@@ -201,14 +203,14 @@ class _Round:
         links: list[Node] = []
         operands = [_brought_into(last.scope, x, links) for x in inputs]
         run_tiles = functools.partial(Runner(self._expand, is_inner=True).run, found[0], microbatches=found[1], sums={})
-        node = dataclasses.replace(last, name="tiles", operands=operands, results=outputs, function=run_tiles)
+        node = dataclasses.replace(last, name="tiles", tie=None, operands=operands, results=outputs, function=run_tiles)
         for x in outputs:
             x.node = node
         return [*links, node]
 
     def _plan(self, program: Program) -> tuple[Plan, Microbatches] | None:
         """Try each axis of the largest arrays. Take the one that leaves least whole, and then the fewest passes."""
-        graph = Graph(program)
+        graph = with_ties(Graph(program))
         values = sorted(graph.values, key=lambda x: (-x.size, -x.nbytes))
         largest = list({x.shape: x for x in reversed(values) if 2 * x.size >= values[0].size}.values())[::-1]
         options: list[tuple[tuple[int, ...], Plan, Microbatches]] = []

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from accumax._grad.aux_metrics import reduction_at
 from accumax._grad.batch_grad import BatchGrad, GradientFunction
-from accumax._grad.call import GradCall, GradFn, GradInfo, in_a_window
+from accumax._grad.call import GradCall, GradFn, GradInfo, Window, window_ahead
 from accumax._grad.gradient import gradient
+from accumax._grad.refusals import refuse_unweighted_window
 from accumax._grad.summing import Destination
 from accumax._sparse.gradients import Gradients, refuse_overwritten
 from accumax._util.checks import check_function, checked_transform
@@ -59,8 +60,8 @@ def apply_gradients(
     """
     checked_transform("tx", tx)
     refuse_overwritten("an optimizer", params, OVERWRITE_REMEDY)
-    if "weight" in extra:
-        _refuse_unweighted_windows(tx, opt_state, "weight= says that they differ")
+    if "weight" in extra and _window_of(tx, opt_state) == "unweighted":
+        refuse_unweighted_window("weight= says that they differ")
     return _apply(tx, grads, opt_state, params, Extras(extra))
 
 
@@ -140,7 +141,7 @@ def make_step(grad_fn: GradFn, tx: optax.GradientTransformation) -> Step:
         if isinstance(grad_fn, BatchGrad):
             call = GradCall.of(grad_fn.options, params, batch, args, grad_fn_keywords)
             return take_step(call, tx, opt_state, extras, sizes)
-        with in_a_window(bool(_windows(tx, opt_state))):
+        with window_ahead(_window_of(tx, opt_state)):
             grads, info = grad_fn(params, batch, *args, **grad_fn_keywords)
         if not isinstance(info, GradInfo):
             raise TypeError(f"grad_fn returned a {type(info).__name__} beside the gradients. Use accumax.batch_grad.")
@@ -163,8 +164,8 @@ def take_step(
     and the model that the optimizer gets, if they are not the call's.
     """
     options, window = call.options, tx.update if type(tx.update) is Accumulation else None
-    _check_weights_are_read(call, tx, state, sizes)
-    call = dataclasses.replace(call, in_a_window=bool(_windows(tx, state)))
+    call = dataclasses.replace(call, window=_window_of(tx, state))
+    _check_weights_are_read(call, sizes)
     destination = Destination(_sum_dtype(options.accumulator_dtype, window))
     if window and _shares_devices(window, options.axes):
         seed = jnp.full(state.tally.weight_sum.shape, rounding_seed(state))  # One for each device.
@@ -227,23 +228,18 @@ def _metrics(
     return {"metrics": {name: x for name, (_, x) in found.items() if name in kept}} if kept else {}
 
 
-def _windows(tx: optax.GradientTransformation, state: optax.OptState) -> list[PyTree]:
-    """Return the states of the windows that may be longer than one call."""
+def _window_of(tx: optax.GradientTransformation, state: optax.OptState) -> Window:
+    """Return the kind of the optimizer's windows, if any may be longer than one call."""
     is_single = isinstance(tx.update, Accumulation) and fixed_length(tx.update.every_k) == 1
-    return [] if is_single else states_that(state, lambda x: x.is_window)
+    windows = [] if is_single else states_that(state, lambda x: x.is_window)
+    if not windows:
+        return None
+    return "weighted" if all(traits_of(x).weighs_calls for x in windows) else "unweighted"
 
 
-def _refuse_unweighted_windows(tx: optax.GradientTransformation, state: optax.OptState, why: str) -> None:
-    if not all(traits_of(x).weighs_calls for x in _windows(tx, state)):
-        raise ValueError(
-            f"MultiSteps weighs all the calls of a window alike, but {why}, so it would take a mean of means. Use "
-            "accumax.accumulate; accumax.convert_state carries a checkpoint over."
-        )
-
-
-def _check_weights_are_read(call: GradCall, tx: optax.GradientTransformation, state: PyTree, sizes: set[int]) -> None:
-    if callable(call.options.mean_over) or call.weights is not None or call.options.select:
-        _refuse_unweighted_windows(tx, state, "weights=, select= or a mean_over that counts says that they may differ")
-    elif len(seen := sizes | {call.size}) > 1:
-        _refuse_unweighted_windows(tx, state, f"this step has had batches of {sorted(seen)} examples")
+def _check_weights_are_read(call: GradCall, sizes: set[int]) -> None:
+    if call.window == "unweighted" and (call.weights is not None or call.options.select):
+        refuse_unweighted_window("weights= or select= says that they may differ")
+    if call.window == "unweighted" and len(seen := sizes | {call.size}) > 1:
+        refuse_unweighted_window(f"this step has had batches of {sorted(seen)} examples")
     sizes.add(call.size)

@@ -20,9 +20,10 @@ from accumax._grad.examples import Examples, spread_weights
 from accumax._grad.gradient import gradient
 from accumax._grad.loss import Loss
 from accumax._grad.summing import Destination
-from accumax._jaxpr.calls import PRODUCTS, bind_through, kind
+from accumax._jaxpr.calls import bind_through, name_of
 from accumax._jaxpr.flow import NOTHING, Facts, Flow
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
+from accumax._jaxpr.primitives import traits_of
 from accumax._mining.selectors import Selection
 from accumax._sparse.row_sparse import RowSparse, is_sparse
 from accumax._split.slicing import Microbatch
@@ -229,7 +230,7 @@ def _on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTre
     return mapped
 
 
-_SUMS = (*PRODUCTS, "reduce_sum", "add", "add_any", "sub", "scatter-add")
+_SUMS = ("dot_general", "conv_general_dilated", "reduce_sum", "add", "add_any", "sub", "scatter-add")
 _BFLOAT16 = 2.0**-7
 # Unless told otherwise, an accelerator rounds the factors of a float32 product: a GPU to TF32, a TPU to bfloat16.
 _DEFAULT_PRODUCT = {"gpu": 2.0**-10, "tpu": _BFLOAT16}
@@ -239,7 +240,7 @@ def _spacing(eqn: JaxprEqn) -> float:
     """Return the relative spacing of the numbers that an equation rounds to, or 0 if it has no floating result."""
     dtypes = [getattr(type_of(x), "dtype", bool) for x in eqn.outvars]
     spacing = max((float(jnp.finfo(x).eps) for x in dtypes if jnp.issubdtype(x, jnp.inexact)), default=0)
-    if spacing and kind(eqn) in PRODUCTS and eqn.params["precision"] != (lax.Precision.HIGHEST,) * 2:
+    if spacing and traits_of(eqn).role == "product" and eqn.params.get("precision") != (lax.Precision.HIGHEST,) * 2:
         return max(spacing, _DEFAULT_PRODUCT.get(jax.default_backend(), 0))
     return spacing
 
@@ -256,7 +257,7 @@ class _Roundings:
 
         def of_arithmetic(eqn: JaxprEqn, spacings: Facts) -> Facts:
             # A cast gives the same bits in any order. What follows a cast to 8 bits is computed in more.
-            return spacings if kind(eqn) == "convert_element_type" else spacings | {min(_spacing(eqn), _BFLOAT16)}
+            return spacings if name_of(eqn) == "convert_element_type" else spacings | {min(_spacing(eqn), _BFLOAT16)}
 
         others = [NOTHING] * (len(program.inputs) - 1)
         self._program, self._cotangent = program, Flow(program, [*others, frozenset([0.0])], of_cotangent)
@@ -293,7 +294,7 @@ class _Roundings:
             return x + (max(spacing, 1e-5) * noise * size).astype(x.dtype)
 
         def rule(eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
-            if kind(eqn) not in _SUMS or not (spacing := min(_spacing(eqn), _BFLOAT16)):
+            if name_of(eqn) not in _SUMS or not (spacing := min(_spacing(eqn), _BFLOAT16)):
                 return bind_through(rule, eqn, operands)
             to_scalar, pairs = not type_of(eqn.outvars[0]).ndim, zip(eqn.invars, operands, strict=True)
             is_moved = [(to_scalar or self._cotangent.of(var)) and is_inexact(x) for var, x in pairs]

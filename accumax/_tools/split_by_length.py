@@ -42,7 +42,7 @@ def split_by_length(
             example ends at the last true position of this mask, and of any leaf to cut that has its shape and holds
             only 0 and 1. That must reach all that the loss reads. Padding on the left is kept, and saves nothing. An
             example with no true position in this mask is left out, unless it fills the last part, so it must weigh 0
-            in the loss and in `mean_over`.
+            in the loss.
         max_tokens: The most tokens in a part, padding included.
         buckets: The lengths that a part may have. By default the mask's length, and that halved up to four times.
         multiple_of: The rows of every part are a multiple of this, such as the number of devices.

@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import AbstractValue
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
@@ -188,9 +189,10 @@ def initializer(init: Callable[[PyTree], State]) -> Callable[..., State]:
     return wrapped
 
 
-def in_memory_of(x: Array, like: Shaped | None = None) -> Array:
+def in_memory_of(x: Array, like: Shaped | AbstractValue | None = None) -> Array:
     """Move an array to the host's memory or the device's, wherever `like` is; by default to the device's."""
-    space = jax.memory.Space.Device if like is None else jax.typeof(like).memory_space
+    aval = like if isinstance(like, AbstractValue | None) else jax.typeof(like)
+    space = getattr(aval, "memory_space", jax.memory.Space.Device)
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 

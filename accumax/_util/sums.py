@@ -13,7 +13,7 @@ from accumax._util.leading_axis import along_rows, put_rows, take_rows
 from accumax._util.rounding import add_stochastically, noise_for
 from accumax._util.sharding import match_type, typed_spec, with_spec, zeros_of
 from accumax._util.trees import Path
-from accumax._util.xla import zero_if
+from accumax._util.xla import add_rows, zero_if
 
 
 def weighted(x: ArrayLike, weight: ArrayLike) -> Array:
@@ -69,6 +69,10 @@ def reduce_metric(reduction: Reduction, values: Array, weights: Array, only_weig
     return metric_total(reduction, values, average(weights, weights.sum()), not only_weighted)
 
 
+MAX_TERMS = 2048
+"""Like terms all round the same way. So many additions in a row move a float32 sum by at most 6e-5 of its size."""
+
+
 class Rows(NamedTuple):
     """A term that is zero except in some rows. An id may repeat, and one that is out of range adds nothing."""
 
@@ -97,7 +101,7 @@ class Sum(NamedTuple):
         total = self.total
         if isinstance(term, Rows):
             if not is_narrow(total):
-                return put_rows(total, term.ids, self.scaled(term.values), add=True)
+                return add_rows(total, term.ids, self.scaled(term.values))
             # Each row must be rounded once, so the values of equal ids are added up first.
             ids, places = group_by_sorting(jnp.clip(term.ids, -1, len(total)), len(total))
             values = put_rows(jnp.zeros_like(widen(term.values)), places, term.values, add=True)

@@ -1,6 +1,6 @@
 """The hints to the compiler that are not particular to one feature.
 
-None changes a number; each keeps XLA from a choice that costs memory or time.
+None changes a number; each keeps XLA from a choice that costs memory or time, or from a bug of its own.
 `tests/test_hints.py` has a test of the same name for each, which fails without it. Some fail only when compiled
 for an H100, by `make test-h100`.
 """
@@ -9,14 +9,15 @@ import contextlib
 from collections.abc import Mapping
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
 from accumax._util.dtypes import widen
-from accumax._util.leading_axis import where_rows
-from accumax._util.sharding import typed_spec, varying_axes, with_spec
+from accumax._util.leading_axis import put_rows, where_rows
+from accumax._util.sharding import device_count, mesh_of, typed_spec, varying_axes, with_spec
 
 Tree = TypeVar("Tree")
 Key = TypeVar("Key")
@@ -58,6 +59,26 @@ def own_zeros(zeros: Array, scalar: Array) -> Array:
     optimizer's, it would keep one array of them until then, and give the sum a copy.
     """
     return zeros + (0 * lax.optimization_barrier(scalar)).astype(zeros.dtype)
+
+
+def add_rows(total: Array, ids: Array, rows: Array) -> Array:
+    """Return `total.at[ids].add(rows)`, for a sum that a loop carries.
+
+    On a mesh of accelerators, XLA may move the all-reduce of that scatter out of the loop. Up to jaxlib 0.11.2 it then
+    drops the earlier trips' terms on all devices but the first (openxla/xla#49143). There the rows are scattered into
+    zeros and added as a dense term, behind a barrier, without which XLA would merge the two steps again.
+    """
+    mesh = mesh_of(total)
+    is_partitioned = device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
+
+    def in_place(total: Array) -> Array:
+        return put_rows(total, ids, rows, add=True)
+
+    if not is_partitioned or jax.__version_info__ >= (0, 12):
+        return in_place(total)
+    return lax.platform_dependent(
+        total, cpu=in_place, default=lambda x: x + behind_barrier(in_place(jnp.zeros_like(x)))
+    )
 
 
 def kept_as_loop(trips: int) -> contextlib.AbstractContextManager[None]:

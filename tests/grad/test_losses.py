@@ -242,7 +242,7 @@ def test_chunked_carries_batch_statistics_once():
         (lambda w, x: (w * x).ravel(), {}, {}, "losses of all tokens, return their mean"),
         (jnp.multiply, {"mean_over": "examples"}, {}, "leave mean_over out"),
         (jnp.multiply, {"mean_over": "tokens"}, {}, "mean_over='tokens' is unknown"),
-        (jnp.multiply, {"mean_over": "examples", "select": hardest(1)}, {}, "select= needs a loss for each"),
+        (lambda w, x: w * x.mean(), {"coupled": True, "select": hardest(1)}, {}, "select= needs a loss for each"),
         (lambda w, x: w * x.mean(), {}, {"weights": jnp.ones(4)}, "weights= needs a loss for each"),
         (jnp.multiply, {"coupled": True, "microbatch_size": 2, "exact": False}, {}, "Leave exact=False out"),
         (jnp.multiply, {"aux_reduction": "sum"}, {}, "has_aux=True"),

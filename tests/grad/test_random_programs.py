@@ -8,7 +8,7 @@ import optax
 import accumax
 from accumax._jaxpr import sinks
 from tests.grad.programs import Program, pick
-from tests.helpers import dense
+from tests.helpers import AS_USERS_COMPILE, dense
 
 SGD = optax.sgd(1.0)
 
@@ -48,7 +48,9 @@ def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed, monkeypatch):
     scale = float(optax.tree.norm(expected))
     assert scale > 0
     for way in (alone, by_a_window if options["sparse"] or seed % 2 else by_a_step):
-        for name, found in jax.jit(way)(params, batch).items():
+        for name, found in jax.jit(way, compiler_options=AS_USERS_COMPILE if seed % 5 == 0 else None)(
+            params, batch
+        ).items():
             error = np.linalg.norm(found - expected[name])
             assert error <= tolerance * np.linalg.norm(expected[name]) + 1e-5 * max(scale, 1), (way.__name__, name)
     if seed >= 10:  # A long run would otherwise keep every program that it has compiled.

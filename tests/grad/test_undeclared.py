@@ -1,18 +1,22 @@
-"""Losses that are not what `mean_over` declares: exact in one call, and refused where calls are joined."""
+"""Scalar losses with nothing declared: exact in one call, and where calls are joined, read or refused."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
+from flax import linen
 from jax import lax
 from jax.sharding import AxisType
 
 import accumax
 from accumax import batch_grad, make_step
-from tests.helpers import assert_close, normal, through_a_step
+from tests.helpers import assert_close, normal
 from tests.split import losses
 
-SGD, X, Y = optax.sgd(1.0), jnp.arange(8.0), jnp.array([0.0, 0, 1, 1])
+SGD, X = optax.sgd(1.0), jnp.arange(8.0)
 MASKED = {"x": normal(0, 8, 4), "mask": jnp.arange(4) < jnp.array([4, 1, 0, 0, 3, 2, 4, 1])[:, None]}
 BOXES = jnp.array([1, 1, 0, 0])
 
@@ -29,50 +33,8 @@ def per_box(w, boxes):
     return (w * jnp.ones(len(boxes))).sum() / jnp.maximum(boxes.sum(), 1)
 
 
-CASES = {
-    "a mean over real tokens": (masked_mean, 1.0, MASKED, MASKED["x"][MASKED["mask"]].mean(), "divides by a count"),
-    "a sum": (lambda w, x: (w * x).sum(), 1.0, X, 28, "a sum over them"),
-    "pairs": (lambda w, x: jnp.mean(w * jnp.subtract(*jnp.split(x, 2))), 1.0, X, -4, "meet at"),
-    "class weights": (lambda w, y: jnp.average(w * y, weights=1 + 2 * y), 1.0, Y, 0.75, "divides by a count"),
-    "dice": (lambda w, y: 1 - 2 * (w * y).sum() / (w * len(y) + y.sum()), 0.5, Y, -0.5, "meet at"),
-    "cox": (lambda w, x: -(w * x - lax.cumlogsumexp(w * x)).mean(), 0.0, X[:4], -0.75, "meet at"),
-    "chosen tokens": (lambda w, x: (w * x).mean(where=x > jnp.median(x)), 1.0, X, 5.5, "meet at"),
-    "no boxes": (per_box, 1.0, BOXES, 2, "divides by a count"),
-    "a variance": (lambda w, x: w * x.var(), 1.0, X, 5.25, "meet at"),
-    "a maximum": (lambda w, x: (w * x).max(), 1.0, X, 7, "meet"),
-    "a fixed divisor": (lambda w, x: (w * x).sum() / 8, 1.0, X, 3.5, "a sum over them"),
-    "decay by the size": (lambda w, x: (w * x).mean() + w / len(x), 1.0, X, 3.625, "not a mean of"),
-}
-
-
-def in_a_window(grad_fn, w, batch, **keywords):
-    """Return the gradient of two calls, each with half of the batch."""
-    tx = accumax.accumulate(SGD, 2)
-    step, after, state = jax.jit(make_step(grad_fn, tx)), w, tx.init(w)
-    for i in range(2):
-        after, state, _ = step(after, state, jax.tree.map(lambda x, i=i: jnp.split(x, 2)[i], batch), **keywords)
-    return optax.tree.sub(w, after), state
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_one_call_is_exact_whatever_is_declared(name):
-    loss_fn, w, batch, expected, _ = CASES[name]
-    assert_close(jax.jit(batch_grad(loss_fn, microbatch_size=1))(w, batch)[0], expected)
-    grad_fn = batch_grad(loss_fn, microbatch_size=2, mean_over="examples")
-    assert_close(jax.jit(through_a_step(grad_fn))(w, batch)[0], expected)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_window_and_an_axis_name_refuse_what_they_would_get_wrong(name):
-    loss_fn, w, batch, _, message = CASES[name]
-    with pytest.raises(ValueError, match=message):
-        in_a_window(
-            batch_grad(loss_fn, mean_over="examples"), w, jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)
-        )
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))), pytest.raises(ValueError, match=message):
-        batch_grad(loss_fn, mean_over="examples", axis_name="data")(
-            w, jax.tree.map(lambda x: jnp.concatenate([x] * 4), batch)
-        )
+def over(divisor):
+    return lambda w, batch: (w * batch["x"] * batch["mask"]).sum() / divisor(batch)
 
 
 def z_loss(w, batch):
@@ -81,76 +43,274 @@ def z_loss(w, batch):
 
 
 def scanned_sum(w, batch):
-    total = lax.scan(
-        lambda total, x: (total + (jnp.sin(w * x[0]) * x[1]).sum(), None), 0.0, (batch["x"].T, batch["mask"].T)
-    )[0]
+    add = lambda total, x: (total + (jnp.sin(w * x[0]) * x[1]).sum(), None)
+    total = lax.scan(add, 0.0, (batch["x"].T, batch["mask"].T))[0]
     return jnp.where(count(batch) > 0, total / (count(batch) + 1e-9), 0)
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "mean_over"),
-    [
-        (masked_mean, count),
-        (z_loss, count),
-        (scanned_sum, count),
-        (lambda w, batch: (jnp.sin(w * batch["x"]) * (batch["mask"] / count(batch))).sum(), count),
-        (lambda w, batch: jnp.sin(w * batch["x"]).mean() + w**2, "examples"),
-        (lambda w, batch: (jnp.sin(w * batch["x"]) * (1 / len(batch["x"]))).sum(), "examples"),
-        (
-            lambda w, batch: jnp.sin(w * batch["x"])[jnp.arange(len(batch["x"])), batch["mask"].argmin(1)].mean(),
-            "examples",
-        ),
-        (lambda w, batch: jnp.sin(w * batch["x"]).mean(), lambda batch: batch["x"].size),
-    ],
-)
-def test_a_window_takes_a_true_mean_however_it_is_written(loss_fn, mean_over):
-    found = in_a_window(batch_grad(loss_fn, mean_over=mean_over, microbatch_size=3), 0.5, MASKED)[0]
-    assert_close(found, jax.grad(loss_fn)(0.5, MASKED))
+def mean_in_each_layer(w, batch):
+    layer = lambda h, _: (jnp.sin(w * h), jnp.mean(h, where=batch["mask"]))
+    return lax.scan(layer, batch["x"], length=3)[1].sum()
+
+
+def next_tokens(w, batch):
+    return jnp.mean(w * batch["x"][:, 1:], where=batch["mask"][:, 1:])
+
+
+def of_labels(w, batch):
+    return jnp.sin(w * batch["x"])[jnp.arange(len(batch["x"])), batch["mask"].argmin(1)].mean()
+
+
+def with_class_token(w, batch):
+    return jnp.sin(jnp.concatenate([jnp.tile(w * jnp.ones((1, 1)), (len(batch["x"]), 1)), batch["x"]], 1)).mean()
+
+
+def as_keras_writes_it(w, batch):
+    size = jnp.prod(jnp.array(batch["x"].shape)).astype(float)
+    return jnp.where(size == 0, 0, jnp.sin(w * batch["x"]).sum() / jnp.where(size == 0, 1, size))
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return (x > 0).astype(x.dtype)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+
+TOKENS = int(MASKED["mask"].sum())
+MEANS = {
+    "a mean over real tokens": (masked_mean, TOKENS),
+    "a mean over the next tokens": (next_tokens, TOKENS - 6),
+    "two quotients and a decay": (z_loss, TOKENS),
+    "a sum in a loop": (scanned_sum, TOKENS),
+    "a mean in a loop": (mean_in_each_layer, TOKENS),
+    "a divided mask": (lambda w, b: (jnp.sin(w * b["x"]) * (b["mask"] / count(b))).sum(), TOKENS),
+    "a quotient of means": (lambda w, b: (w * b["x"] * b["mask"]).mean() / b["mask"].mean(), TOKENS),
+    "a count that is replaced": (over(lambda b: jnp.where(count(b) == 0, 1, count(b))), TOKENS),
+    "a count that is raised": (over(lambda b: (n := count(b)) + (n == 0)), TOKENS),
+    "a count that is clipped": (over(lambda b: jnp.clip(count(b), min=1)), TOKENS),
+    "a branch on the count": (lambda w, b: lax.cond(count(b) > 0, masked_mean, lambda *_: 0.0, w, b), TOKENS),
+    "all but the padding": (over(lambda b: b["mask"].size - (~b["mask"]).sum()), TOKENS),
+    "class weights": (lambda w, b: jnp.average(w * b["x"], weights=1.0 + 2 * b["mask"]), 32 + 2 * TOKENS),
+    "nanmean": (lambda w, b: jnp.nanmean(jnp.where(b["mask"], w * b["x"] @ jnp.eye(4), jnp.nan)), TOKENS),
+    "a mean and a decay": (lambda w, b: jnp.sin(w * b["x"]).mean() + w**2, 32),
+    "a mean of means": (lambda w, b: jnp.sin(w * b["x"]).mean(axis=1).mean(), 8),
+    "times one over the length": (lambda w, b: (jnp.sin(w * b["x"]) * (1 / len(b["x"]))).sum(), 8),
+    "a guarded length": (lambda w, b: jnp.sin(w * b["x"]).sum() / jnp.maximum(len(b["x"]), 1), 8),
+    "a map over the examples": (lambda w, b: lax.map(lambda x: jnp.sin(w * x).sum(), b["x"]).mean(), 8),
+    "labels": (of_labels, 8),
+    "a class token": (with_class_token, 40),
+    "the size as a product": (as_keras_writes_it, 32),
+}
+
+
+def of_x(loss_fn):
+    return lambda w, batch: loss_fn(w, batch["x"][:, 0])
+
+
+OTHERS = {
+    "a sum": (of_x(lambda w, x: (w * x).sum()), "a sum over the examples"),
+    "a fixed divisor": (of_x(lambda w, x: (w * x).sum() / 8), "a sum over the examples"),
+    "pairs": (of_x(lambda w, x: jnp.mean(w * jnp.subtract(*jnp.split(x, 2)))), "meet at"),
+    "dice": (of_x(lambda w, y: 1 - 2 * (w * y).sum() / (w * len(y) + y.sum())), "parameters move at"),
+    "cox": (of_x(lambda w, x: -(w * x - lax.cumlogsumexp(w * x)).mean()), "meet at"),
+    "chosen tokens": (of_x(lambda w, x: (w * x).mean(where=x > jnp.median(x))), "meet at"),
+    "a variance": (of_x(lambda w, x: w * x.var()), "meet at"),
+    "a maximum": (of_x(lambda w, x: (w * x).max()), "meet"),
+    "a branch on the loss": (of_x(lambda w, x: lax.cond((m := (w * x).mean()) > 4, lambda: m / 10, lambda: m)), "meet"),
+    "decay by the size": (of_x(lambda w, x: (w * x).mean() + w / len(x)), "divided once"),
+    "divided twice": (lambda w, b: over(count)(w, b) / len(b["x"]), "divided once"),
+    "a constant above the line": (lambda w, b: ((w * b["x"] * b["mask"]).sum() + w) / count(b), "divided once"),
+    "a place": (of_x(lambda w, x: (w * x * 0.5 ** jnp.arange(len(x))).mean()), "place in the batch at"),
+    "a place in NumPy": (of_x(lambda w, x: (w * x * 0.5 ** np.arange(len(x))).mean()), "place in the batch at"),
+    "a row for each place": (of_x(lambda w, x: (w * x * X.repeat(4)[: len(x)]).mean()), "the batch at"),
+    "the length in a term": (of_x(lambda w, x: jnp.sin(w * x / len(x)).mean()), "length of the batch at"),
+    "the length as a power": (of_x(lambda w, x: ((w * x) ** len(x)).mean()), "length of the batch at"),
+    "the length in a map": (of_x(lambda w, x: lax.map(lambda y: w * y / len(x), x).mean()), "length of the batch"),
+    "one more than the length": (of_x(lambda w, x: (w * x).sum() / (len(x) + 1)), "length of the batch at"),
+    "one more than the count": (over(lambda b: count(b) + 1), "change a count"),
+    "a high floor": (over(lambda b: jnp.maximum(count(b), 64)), "change a count"),
+    "a floor under weights": (over(lambda b: jnp.maximum((b["mask"] / 100).sum(), 1)), "change a count"),
+    "a threshold": (lambda w, b: jnp.where(count(b) > 3, masked_mean(w, b), 0), "change a count"),
+    "two counts": (lambda w, b: masked_mean(w, b) + next_tokens(w, b), "different counts at"),
+    "a count and the length": (lambda w, b: masked_mean(w, b) + (w * b["x"]).mean(), "different counts at"),
+    "a test of another count": (lambda w, b: jnp.where(count(b) > 0, (w * b["x"]).mean(), 0), "divided once"),
+    "a count for each trip": (lambda w, b: lax.map(lambda x: jnp.mean(w * x, where=x > 0), b["x"].T).sum(), "counts"),
+    "a count with a gradient": (lambda w, b: b["x"].sum() / straight_through(w * b["x"]).sum(), "parameters move"),
+}
+
+
+def in_a_window(grad_fn, w, batch, *args, first=4, **keywords):
+    """Return the gradient of two calls, of the first examples and of the others."""
+    tx = accumax.accumulate(SGD, 2)
+    step, after, state = jax.jit(make_step(grad_fn, tx)), w, tx.init(w)
+    for part in (slice(first), slice(first, None)):
+        after, state, _ = step(after, state, *jax.tree.map(lambda x, part=part: x[part], (batch, *args)), **keywords)
+    return optax.tree.sub(w, after), state
+
+
+def on_four_devices():
+    return jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,)))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_loss_that_is_no_mean_is_exact_in_one_call_and_refused_where_calls_are_joined(name):
+    loss_fn, message = OTHERS[name]
+    assert_close(jax.jit(batch_grad(loss_fn, microbatch_size=2))(0.5, MASKED)[0], jax.grad(loss_fn)(0.5, MASKED))
+    with pytest.raises(ValueError, match=message):
+        in_a_window(batch_grad(loss_fn, mean_over=count), 0.5, MASKED)
+    with pytest.raises(ValueError, match=message):
+        batch_grad(loss_fn, select=accumax.hardest(2))(0.5, MASKED)
+    with on_four_devices(), pytest.raises(ValueError, match=message):
+        batch_grad(loss_fn, axis_name="data")(0.5, jax.tree.map(lambda x: jnp.concatenate([x, x]), MASKED))
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_mean_is_weighed_by_its_own_count_however_it_is_written(name):
+    loss_fn, weight = MEANS[name]
+    loss, expected = jax.jit(jax.value_and_grad(loss_fn))(0.5, MASKED)
+    grads, info = jax.jit(batch_grad(loss_fn, microbatch_size=3))(0.5, MASKED)
+    assert_close((grads, info.weight), (expected, weight))
+    assert_close(in_a_window(batch_grad(loss_fn), 0.5, MASKED, first=1)[0], expected)
+    with on_four_devices():  # One device has nothing but padding.
+        grads, info = jax.jit(batch_grad(loss_fn, axis_name="data"))(0.5, MASKED)
+    assert_close((grads, info.loss, info.weight), (expected, loss, weight))
+
+
+def test_a_count_that_is_declared_is_not_believed_where_the_loss_is_read():
+    for mean_over in (count, "examples", lambda batch: batch["mask"].mean()):
+        found = in_a_window(batch_grad(next_tokens, mean_over=mean_over), 0.5, MASKED)[0]
+        assert_close(found, jax.grad(next_tokens)(0.5, MASKED))
+
+
+def test_a_mean_of_tokens_that_is_declared_to_be_of_examples_is_weighed_by_those():
+    assert batch_grad(lambda w, x: (w * x).mean(), mean_over="examples")(1.0, MASKED["x"])[1].weight == 8
+
+
+@pytest.mark.parametrize("select", [accumax.hardest(3), accumax.hardest(7)], ids=["three", "more than have tokens"])
+def test_a_selection_takes_a_masked_mean_apart(select):
+    loss_fn = lambda w, b: (z_loss(w, b), {"tokens": count(b), "mean": masked_mean(w, b), "first": b["x"][:, 0]})
+    grads, info = jax.jit(batch_grad(loss_fn, has_aux=True, select=select, microbatch_size=2))(0.5, MASKED)
+    alone = np.array([z_loss(0.5, jax.tree.map(lambda x, i=i: x[i : i + 1], MASKED)) for i in range(8)])
+    hardest = [i for i in np.argsort(-alone) if MASKED["mask"][i].any()][: len(info.losses)]
+    chosen = jax.tree.map(lambda x: x[np.array(hardest)], MASKED)
+    aux = info.aux | {"first": info.aux["first"][: len(hardest)]}
+    assert_close(((info.loss, aux), grads), jax.value_and_grad(loss_fn, has_aux=True)(0.5, chosen))
+    assert info.weight == count(chosen)
+
+
+def test_a_selection_gives_each_example_of_a_scalar_loss_its_own_dropout_mask():
+    loss_fn = lambda w, x, key: (w * x * jax.random.uniform(key, x.shape)).mean()
+    info = batch_grad(loss_fn, select=accumax.hardest(4))(1.0, jnp.ones(8), key=jax.random.key(0))[1]
+    assert len(set(info.losses.tolist())) == 4
+    with pytest.raises(ValueError, match="Pass its key as key="):
+        batch_grad(functools.partial(loss_fn, key=jax.random.key(0)), select=accumax.hardest(4))(1.0, jnp.ones(8))
+
+
+def test_a_mask_that_the_loss_draws_is_counted():
+    def loss_fn(w, x, key):
+        return (w * x).mean(where=(mask := jax.random.bernoulli(key, 0.5, x.shape))), mask.sum()
+
+    for size in (1, 8):
+        info = jax.jit(batch_grad(loss_fn, has_aux=True))(1.0, jnp.ones((size, 32)), key=jax.random.key(0))[1]
+        assert info.weight == info.aux
+
+
+def test_a_window_reads_a_loss_whose_labels_come_after_the_batch():
+    loss_fn = lambda w, x, mask: masked_mean(w, {"x": x, "mask": mask})
+    args = MASKED["x"], MASKED["mask"]
+    assert_close(in_a_window(batch_grad(loss_fn), 0.5, *args)[0], jax.grad(loss_fn)(0.5, *args))
+    with pytest.raises(ValueError, match="divided once"):
+        in_a_window(batch_grad(lambda w, x, mask: loss_fn(w, x, mask) / len(x)), 0.5, *args)
+
+
+def test_a_window_reads_a_loss_that_takes_only_one_size():
+    loss_fn = lambda w, x: (w * x).reshape(4, 2, 2).mean()
+    assert_close(in_a_window(batch_grad(loss_fn), 0.5, MASKED["x"])[0], MASKED["x"].mean())
+
+
+def test_a_device_that_counts_nothing_keeps_its_gradient():
+    with on_four_devices():
+        grads, info = jax.jit(batch_grad(per_box, axis_name="data"))(1.0, jnp.array([1, 1, 0, 0, 2, 0, 0, 0]))
+    assert (grads, info.weight) == (2, 4)
+
+
+def test_a_loss_may_add_up_its_sum_and_its_count_over_the_devices_but_not_its_means():
+    pooled = lambda w, b: lax.psum((w * b["x"] * b["mask"]).sum(), "data") / lax.psum(count(b), "data")
+    with on_four_devices():
+        grads, info = jax.jit(batch_grad(pooled, axis_name="data"))(0.5, MASKED)
+        with pytest.raises(ValueError, match="meet at"):
+            batch_grad(lambda w, b: lax.pmean(masked_mean(w, b), "data"), axis_name="data")(0.5, MASKED)
+    assert_close((grads, info.weight), (jax.grad(masked_mean)(0.5, MASKED), TOKENS))
 
 
 @pytest.mark.parametrize("name", ["scanned", "remat", "dpo", "diffusion", "pinn", "gradient_penalty"])
 def test_a_window_takes_real_models(name):
     loss_fn, params, batch = losses.MEANS[name](4)
-    tx, mean_over = accumax.accumulate(SGD, 2), count if name in ("scanned", "remat") else "examples"
-    step = make_step(batch_grad(loss_fn, has_aux=True, mean_over=mean_over), tx)
+    tx = accumax.accumulate(SGD, 2)
+    step = make_step(batch_grad(loss_fn, has_aux=True), tx)
     assert jax.eval_shape(step, params, tx.init(params), batch)[2].loss.shape == ()
 
 
 @pytest.mark.parametrize(
-    ("loss_fn", "mean_over", "message"),
+    ("loss_fn", "message"),
     [
-        (masked_mean, None, "returns a scalar, and a window must know"),
-        (masked_mean, lambda batch: batch["mask"].mean(), "does not add up"),
-        (lambda w, batch: (w * batch["x"]).mean(), count, "not a mean of what mean_over counts"),
-        (lambda w, batch: masked_mean(w, batch) + (w * batch["x"]).mean(), count, "meet at"),
-        (lambda w, batch: masked_mean(w, batch) + (w * batch["x"]).mean(where=batch["x"] > 0), count, "meet at"),
-        (lambda w, batch: w * batch["x"] @ batch["x"].T, None, "meet at"),
-        (lambda w, batch: w * batch["x"].T, None, "is not the examples"),
+        (lambda w, batch: w * batch["x"] @ batch["x"].T, "meet at"),
+        (lambda w, batch: w * batch["x"].T, "is not the examples"),
+        (lambda w, batch: w * batch["x"] / len(batch["x"]), "length of the batch"),
+        (lambda w, batch: w * batch["x"] / count(batch), "meet"),
+        (lambda w, batch: w * batch["x"][:, 0] * jnp.arange(len(batch["x"])), "place in the batch"),
     ],
 )
-def test_a_window_refuses_other_denominators(loss_fn, mean_over, message):
+def test_a_window_refuses_losses_of_examples_that_are_not_their_own(loss_fn, message):
     with pytest.raises(ValueError, match=message):
-        in_a_window(batch_grad(loss_fn, mean_over=mean_over), 0.5, MASKED)
+        in_a_window(batch_grad(loss_fn), 0.5, MASKED)
 
 
-@pytest.mark.parametrize("options", [{"coupled": True}, {"exact": False}, {"has_state": True}], ids=str)
+@pytest.mark.parametrize("options", [{"coupled": True}, {"exact": False}], ids=str)
 def test_a_call_that_is_declared_a_batch_of_its_own_is_one(options):
-    loss_fn = lambda w, x, **state: (w * x.var(), x.mean()) if state else w * x.var()
-    keywords = {"state": 0.0} if "has_state" in options else {}
-    assert_close(in_a_window(batch_grad(loss_fn, mean_over="examples", **options), 1.0, X, **keywords)[0], 1.25)
+    loss_fn = lambda w, x: w * x.var()
+    assert_close(in_a_window(batch_grad(loss_fn, mean_over="examples", **options), 1.0, X)[0], 1.25)
+    with pytest.raises(ValueError, match="must know what each one weighs"):
+        in_a_window(batch_grad(loss_fn, **options), 1.0, X)
 
 
 def test_a_window_sees_through_a_wrapper_around_the_gradient_function():
-    grad_fn = jax.jit(batch_grad(masked_mean))
-    grad_fn(0.5, jax.tree.map(lambda x: x[:4], MASKED))
-    with pytest.raises(ValueError, match="a window must know"):
-        in_a_window(grad_fn, 0.5, MASKED)
+    grad_fn = jax.jit(batch_grad(lambda w, x: w * x.var()))
+    grad_fn(0.5, X[:4])
+    with pytest.raises(ValueError, match="with a window"):
+        in_a_window(grad_fn, 0.5, X)
 
 
-def test_a_state_that_only_counts_does_not_declare_that():
-    grad_fn = batch_grad(lambda w, x, state: (w * x.var(), state + 1), mean_over="examples", has_state=True)
+@pytest.mark.parametrize("follows", [lambda x: 1.0, jnp.mean, jnp.sum])
+def test_a_state_that_the_loss_does_not_read_excuses_nothing(follows):
+    grad_fn = batch_grad(lambda w, x, state: (w * x.var(), state + follows(x)), mean_over="examples", has_state=True)
     with pytest.raises(ValueError, match="meet at"):
-        in_a_window(grad_fn, 1.0, X, state=0)
+        in_a_window(grad_fn, 1.0, X, state=0.0)
+
+
+def test_a_state_that_counts_tokens_leaves_a_masked_mean_its_weight():
+    grad_fn = batch_grad(
+        lambda w, b, state: (masked_mean(w, b), state + count(b)), mean_over="examples", has_state=True
+    )
+    assert_close(in_a_window(grad_fn, 0.5, MASKED, state=0)[0], jax.grad(masked_mean)(0.5, MASKED))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_batch_norm_takes_the_statistics_of_its_call_and_the_rest_is_read(is_masked):
+    norm = linen.BatchNorm(use_running_average=False, use_bias=False, use_scale=False)
+
+    def loss_fn(w, batch, state, end=masked_mean):
+        x, state = norm.apply(state, batch["x"] + w, mask=batch["x"] > -1 if is_masked else None, mutable=True)
+        return end(w, batch | {"x": jnp.sin(x)}), state
+
+    state, halves = norm.init({}, MASKED["x"]), [jax.tree.map(lambda x, i=i: x[i : i + 4], MASKED) for i in (0, 4)]
+    grads = jnp.array([jax.grad(loss_fn, has_aux=True)(0.5, x, state)[0] for x in halves])
+    found = in_a_window(batch_grad(loss_fn, has_state=True), 0.5, MASKED, state=state)[0]
+    assert_close(found, jnp.average(grads, weights=jnp.array(list(map(count, halves)))))
+    with pytest.raises(ValueError, match="meet at"):
+        spread = functools.partial(loss_fn, end=lambda w, batch: batch["x"].std())
+        in_a_window(batch_grad(spread, has_state=True), 0.5, MASKED, state=state)
 
 
 def test_a_selection_refuses_examples_that_meet():
@@ -159,9 +319,9 @@ def test_a_selection_refuses_examples_that_meet():
 
 
 def test_a_call_that_counts_nothing_but_has_a_gradient_is_right_alone_and_skipped_in_a_window():
-    grad_fn = batch_grad(per_box, mean_over=jnp.sum, microbatch_size=1)
+    grad_fn = batch_grad(per_box, microbatch_size=1)
     assert (grad_fn(1.0, BOXES)[0], grad_fn(1.0, 0 * BOXES)[0]) == (2, 4)
-    assert accumax.last_window(in_a_window(grad_fn, 1.0, BOXES)[1]).skipped == 1
+    assert accumax.last_window(in_a_window(grad_fn, 1.0, BOXES, first=2)[1]).skipped == 1
 
 
 def test_a_key_that_the_loss_closes_over_and_labels_after_the_batch():
@@ -174,6 +334,15 @@ def test_weights_mask_the_losses_of_examples_that_meet_and_padding_may_hold_nan(
     loss_fn, weights = lambda w, x: jnp.sin(w * (x - x.mean())), jnp.array([1, 0, 2, 0])
     found = batch_grad(loss_fn, microbatch_size=1)(1.0, jnp.array([1, 5, 3, jnp.nan]), weights=weights)[0]
     assert_close(found, jax.grad(lambda w: jnp.average(loss_fn(w, jnp.array([1.0, 5, 3, 0])), weights=weights))(1.0))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("way", ["after the batch", "closed over", "beside examples that meet"])
+def test_padding_may_hold_nan_outside_the_batch(way, size):
+    x, y, weights = X[:4], jnp.array([1, jnp.nan, 3, 4]), jnp.array([1, 0, 1, 1])
+    loss_fn = lambda w, x, y=y: (w * (x - x.mean() if "meet" in way else x) - y) ** 2
+    found = jax.jit(batch_grad(loss_fn, microbatch_size=size))(1.0, x, *[y] * (way != "closed over"), weights=weights)
+    assert_close(found[0], jax.grad(lambda w: jnp.average(loss_fn(w, x, jnp.nan_to_num(y)), weights=weights))(1.0))
 
 
 def metrics_of(x):

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 import accumax
+from accumax._jaxpr.axes import cudnn_attention
 from accumax._jaxpr.calls import equations
 from accumax._jaxpr.interpreter import trace
+from accumax._split import budget
 from accumax._split.emitter import rerun
 from accumax._split.graph import Graph
 from accumax._split.primitive import expand
@@ -71,3 +74,64 @@ def test_cudnn_attention_is_lowered_for_a_microbatch(monkeypatch):
     expanded = rerun(Graph(trace(accumax.microbatch(whole, 1, 2), *args).program), expand)
     calls = [eqn for eqn in equations(expanded) if "dot_product_attention" in eqn.primitive.name]
     assert [eqn.invars[0].aval.shape for eqn in calls] == [(2, 128, 1, 64)] * 2
+
+
+def test_cudnn_attention_with_a_score_mod_runs_whole():
+    shapes = [(4, 128, 4, 64)] * 3 + [(0,)] * 7 + [(4, 1, 1)]
+    eqn = trace(lambda *x: jax.lax.optimization_barrier(x), *map(jnp.zeros, shapes)).program.eqns[0]
+    for score_mod, expected in [(None, 1), (jnp.add, 0)]:
+        assert len(list(cudnn_attention(eqn.replace(params={"dropout_rate": 0, "score_mod": score_mod})))) == expected
+
+
+def row_by_row(kernel, x, index_map=lambda i: (i, 0), **options):
+    read, written = pl.BlockSpec((1, 64), index_map), pl.BlockSpec((1, 64), lambda i: (i, 0))
+    options = {"in_specs": [read], "out_specs": written} | options
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=(len(x),), interpret=True, **options)
+
+
+def copy(x, *others):
+    others[-1][...] = x[...]
+
+
+def running_sum(x, out, total):
+    total[...] = jnp.where(x[0, 0] == 0, 0, total[...]) + x[...]
+    out[...] = total[...]
+
+
+KERNELS = {
+    "its place in an index map": lambda x: (
+        row_by_row(copy, x, lambda i: (pl.program_id(0), 0))(jnp.arange(6.0)[:, None] + 0 * x[0]) + x
+    ),
+    "a sum in scratch": lambda x: row_by_row(running_sum, x, scratch_shapes=[pltpu.VMEM((1, 64), x.dtype)])(x),
+    "an alias": lambda x: row_by_row(
+        copy,
+        x,
+        in_specs=[pl.BlockSpec((1, 64), lambda i: (i, 0)), pl.BlockSpec(memory_space=pl.ANY)],
+        input_output_aliases={1: 0},
+    )(x, jnp.zeros(x.shape)),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_whose_steps_are_not_independent_runs_whole(name, monkeypatch):
+    monkeypatch.setattr(budget, "small_bytes", lambda *_: 0)
+    fn, x = lambda x: KERNELS[name](x @ jnp.ones((1, 64))), jnp.arange(6.0)[:, None]
+    assert_close(jax.jit(accumax.microbatch(fn, 0, 2))(x), fn(x))
+
+
+@pytest.mark.parametrize("size", [32, 300])
+def test_a_kernel_on_blocks_of_rows_gets_whole_blocks(size):
+    def centered(x, out):
+        out[...] = x[...] - x[...].mean(axis=0)
+
+    def fn(w, x):
+        h, block = jnp.tanh(x @ w), pl.BlockSpec((128, 256), lambda i: (i, 0))
+        like = jax.ShapeDtypeStruct(h.shape, h.dtype)
+        return jnp.sin(
+            pl.pallas_call(centered, like, grid=(32,), in_specs=[block], out_specs=block, interpret=True)(h)
+        ).std()
+
+    args = normal(0, 4, 256), normal(1, 4096, 4)
+    whole, split = (jax.jit(x).lower(*args).compile() for x in (fn, accumax.microbatch(fn, 1, size)))
+    assert_close(split(*args), whole(*args), rtol=1e-4)
+    assert split.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes / 6

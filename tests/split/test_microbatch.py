@@ -1,7 +1,6 @@
 """`microbatch` around whole steps, under transformations, and what it refuses."""
 
 import inspect
-import itertools
 
 import equinox as eqx
 import jax
@@ -13,7 +12,9 @@ from flax.training import train_state
 from jax import lax
 
 import accumax
-from accumax._split import emitter, parts
+from accumax._jaxpr.calls import equations
+from accumax._jaxpr.interpreter import trace
+from accumax._split import draws
 from accumax._split.slicing import Cut, Microbatch
 from benchmarks import transformer
 from tests.helpers import ON_A_GPU, assert_close, assert_same_bits, needs_nnx, nnx, normal, peak, scratch
@@ -191,9 +192,12 @@ def test_a_microbatch_draws_the_bits_that_the_batch_would(dtype):
 
 
 def test_the_bits_of_an_array_of_more_than_four_billion_elements_follow_its_flat_index():
-    whole = jax.ShapeDtypeStruct((5, 70_001, 70_000), jnp.uint32)
-    found = parts._bits_of_part(KEY, whole, Cut(1), Microbatch(0, jnp.int32(61_356), 2, 1))
-    index = np.ravel_multi_index(np.ix_(range(5), [61_356, 61_357], range(70_000)), whole.shape)
+    shape = 5, 70_001, 70_000
+    (draw,) = (
+        x for x in equations(trace(lambda: jax.random.bits(KEY, shape)).program) if x.primitive.name == "random_bits"
+    )
+    found = draws.bits_of_part(draw, KEY, Cut(1), Microbatch(0, jnp.int32(61_356), 2, 1))
+    index = np.ravel_multi_index(np.ix_(range(5), [61_356, 61_357], range(70_000)), shape)
     words = jnp.stack([(index >> 32).astype(np.uint32), index.astype(np.uint32)])
     assert_same_bits(found, jnp.bitwise_xor(*jax.extend.random.threefry_2x32(jax.random.key_data(KEY), words)))
 
@@ -213,21 +217,6 @@ def test_other_generators_give_each_example_a_mask_of_its_own_that_a_checkpoint_
     assert len(set(kept.tolist())) > 16
     assert_close(slopes, 2 * kept)
     assert is_split(fn, accumax.microbatch(fn, 0, 1), jnp.ones(64))
-
-
-@pytest.mark.parametrize("pool", [lambda h: h.max(axis=1), lambda h: jnp.maximum(h[:, 0], 0), lambda h: h - h.max()])
-def test_the_gradient_of_a_maximum_survives_a_pass_that_rounds_differently(pool, monkeypatch):
-    """XLA may fuse a recomputation differently. Here every product that is emitted is a little larger than the last."""
-    factors, bind_part = (1 + 1e-6 * i for i in itertools.count()), emitter.bind_part
-
-    def drifting(node, *args):
-        return [x * next(factors) if node.name == "dot_general" else x for x in bind_part(node, *args)]
-
-    def loss_fn(w, x):
-        return jax.nn.logsumexp((z := pool(x @ w).reshape(len(x), -1)[:, :8]) @ z.T / 8)
-
-    monkeypatch.setattr(emitter, "bind_part", drifting)
-    assert_close(jax.jit(accumax.microbatch(jax.grad(loss_fn), 1, 2))(W, X), jax.grad(loss_fn)(W, X), 1e-2, 1e-3)
 
 
 def test_terms_that_cancel_are_not_rounded_apart():

@@ -6,8 +6,10 @@ import pytest
 
 import accumax
 from accumax._split import budget
-from tests.helpers import through_a_step
+from tests.helpers import AS_USERS_COMPILE, through_a_step
 from tests.split.functions import random_loss
+
+RETRIED = []
 
 
 def pytest_generate_tests(metafunc):
@@ -22,16 +24,26 @@ def assert_same(found, expected):
         np.testing.assert_allclose(x, y, rtol=0, atol=5e-4 * (1 + np.abs(y).max() ** 1.3), equal_nan=False)
 
 
-def assert_is_unsplit(split, whole, *args):
-    found, expected = (jax.jit(fn)(*args) for fn in (split, whole))
+def assert_is_unsplit(seed, split, whole, *args):
+    """A third of the functions get XLA's optimisations, under which a second pass may round a value otherwise."""
+    options = AS_USERS_COMPILE if seed % 3 == 0 else None
+    found, expected = (jax.jit(fn, compiler_options=options)(*args) for fn in (split, whole))
     try:
         assert_same(found, expected)
     except (AssertionError, RuntimeWarning):
-        # A few functions magnify the rounding of float32. And XLA may round a value in two ways, and then not find its
-        # own maximum, which it does not do outside `jit`.
+        # A few functions magnify the rounding of float32. That is an excuse only if the plain function is off too.
         with jax.enable_x64():
             args = jax.tree.map(lambda x: np.float64(x), args)
-            assert_same(jax.jit(split)(*args), whole(*args))
+            true = whole(*args)
+            assert_same(jax.jit(split, compiler_options=options)(*args), true)
+        assert distance(found, true) <= 30 * distance(expected, true)
+        RETRIED.append(seed)
+        assert len(RETRIED) <= 1 + seed // 50, f"too many functions agree only in float64: {RETRIED}"
+
+
+def distance(found, true):
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(true), strict=True)
+    return max(np.abs(np.float64(x) - np.asarray(y)).max() for x, y in pairs)
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +63,7 @@ def test_a_random_function_is_the_same_in_microbatches(seed):
         split = accumax.microbatch(whole, 1, 1 + seed % 3, max_array_bytes=100 if seed % 5 == 1 else None)
     else:
         split = jax.value_and_grad(accumax.microbatch(loss_fn, 1, 1 + seed % 3), has_aux=True)
-    assert_is_unsplit(split, whole, *args)
+    assert_is_unsplit(seed, split, whole, *args)
 
 
 def test_a_random_function_is_the_same_through_batch_grad_and_make_step(seed):
@@ -63,4 +75,4 @@ def test_a_random_function_is_the_same_through_batch_grad_and_make_step(seed):
         grads, info = (through_a_step(grad_fn) if seed % 2 else grad_fn)(w, batch)
         return (info.loss, info.aux), grads
 
-    assert_is_unsplit(found, jax.value_and_grad(loss_fn, has_aux=True), w, batch)
+    assert_is_unsplit(seed, found, jax.value_and_grad(loss_fn, has_aux=True), w, batch)

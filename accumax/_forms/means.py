@@ -1,0 +1,97 @@
+"""The one form of a loss whose parts add up to the large batch's:
+
+    sum over the examples of a term / count  +  what depends on no example
+
+The count is the batch's length times a constant, or a sum over the examples that no gradient passes through.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from accumax._forms.algebra import FIXED, TOTAL, Count, Flaw, Form, Term
+from accumax._jaxpr.calls import bodies
+from accumax._split.graph import Value
+from accumax._split.known import number
+from accumax._util.sharding import Axes
+
+_OVER_LENGTH = Term("total", degree=-1)
+_OVER_COUNT = Term("total", is_divided=True)
+_DEPTH = 12  # To which two counts are compared. Below that they must be computed from the very same values.
+
+
+class Mean(NamedTuple):
+    count: Count | None  # None if it is the batch's length times a constant.
+    length: float | None  # That product, if the program shows it.
+    floor: float  # What a count of 0 is replaced by, if that is the same in every term.
+
+    def has_count_of(self, other: "Mean") -> bool:
+        return (self.count and _recipe_of(self.count)) == (other.count and _recipe_of(other.count))
+
+
+def as_mean(form: Form, axes: Axes) -> Mean | Flaw:
+    """Return the mean that a value is, or why it is none. The devices along `axes` share the batch."""
+    if form.flaw:
+        return form.flaw
+    if form.sources & {"max", "min"}:
+        return Flaw("meet")
+    terms = {x.as_total() for x in form.terms - {FIXED}}
+    line = form.counts[-1].value.node if form.counts else None
+    if not form.counts:
+        if terms <= {_OVER_LENGTH}:
+            return Mean(None, form.length, 0)
+        return Flaw("sum" if terms == {TOTAL} else "no mean")
+    if len(set(map(_recipe_of, form.counts))) > 1 or terms == {_OVER_LENGTH, _OVER_COUNT}:
+        return Flaw("counts", line)
+    if terms != {_OVER_COUNT}:
+        return Flaw("no mean", line)
+
+    # A count is one number, and is computed apart from the loss. So it cannot be that of one branch, trip or device.
+    readable = [x for x in form.counts if x.varies <= set(axes) and _is_always_computed(x.value)]
+    if not readable or not form.varies & set(axes) <= readable[0].varies:
+        return Flaw("counts", line)
+    return Mean(readable[0], None, form.floor)
+
+
+def is_sum(form: Form) -> bool:
+    return form.degree_as_total == 0
+
+
+def _is_always_computed(value: Value) -> bool:
+    return not any(scope.name in ("cond", "while") for scope in value.scope.path)
+
+
+def _recipe_of(count: Count) -> Hashable:
+    """Return what is equal for two counts only if one is a constant multiple of the other."""
+    value = count.value
+    while value.node and (value.node.name == "reduce_sum" or _keeps_elements(value, in_place=False)):
+        value = value.node.operands[0]
+    return _recipe(value, _DEPTH, {}), count.varies
+
+
+def _recipe(value: Value, depth: int, known: dict[Value, Hashable]) -> Hashable:
+    """Return how a value is computed, as nested tuples."""
+    while value.node and _keeps_elements(value, in_place=True):
+        value = value.node.operands[0]
+    node = value.node
+    if node is None:
+        return value if number(value) is None else (number(value), value.shape)
+    if not depth or not node.is_in_table or bodies(node.eqn):
+        return value
+    if value not in known:
+        operands = tuple(_recipe(x, depth - 1, known) for x in node.operands)
+        known[value] = node.name, str(node.eqn.params), node.results.index(value), operands
+    return known[value]
+
+
+def _keeps_elements(value: Value, in_place: bool) -> bool:
+    """Return whether a value has the elements of its node's operand, each equally often, or even each in its place."""
+    assert value.node
+    node, operand = value.node, value.node.operands[0] if value.node.operands else value
+    if node.name == "convert_element_type":
+        old, new = operand.type.dtype, value.type.dtype
+        return new != jnp.bool_ and (jnp.issubdtype(new, jnp.floating) or not jnp.issubdtype(old, jnp.inexact))
+    is_plain_link = node.name == "enter" and node.scope.name in ("barrier", "split")
+    moves_elements = node.name in ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+    return is_plain_link or (node.role == "view" and not (in_place and moves_elements))

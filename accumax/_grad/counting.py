@@ -1,0 +1,72 @@
+"""What a scalar loss is the mean of, and so what its call weighs: read from the loss, or else declared."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accumax._forms.means import Mean
+from accumax._forms.program import needs_the_model, same_value_in, scalar_of
+from accumax._grad.call import MeanOver, Options
+from accumax._grad.study import Study
+from accumax._split.graph import Graph
+from accumax._util.checks import check_scalar
+from accumax._util.dtypes import widen
+from accumax._util.leading_axis import leading_size
+from accumax._util.trees import PyTree
+
+
+class Counter(NamedTuple):
+    count: Callable[[PyTree, PyTree], Array]  # From a batch, and its keys and state.
+    is_read: bool
+    is_of_data: bool  # Two batches of one shape may have different counts.
+    needs_the_model: bool = False
+    floor: float = 0  # What the loss divides by where the count is 0, if it has a gradient there too.
+
+
+def is_read(options: Options) -> bool:
+    """A loss is not read if each call of it is a batch of its own."""
+    return options.exact and not options.coupled
+
+
+def counter_for(options: Options, study: Study) -> Counter:
+    loss = study.loss if is_read(options) and not study.types.losses.ndim else None
+    found = _read(loss.mean, study, options.mean_over) if loss and isinstance(loss.mean, Mean) else None
+    return found or _declared(options.mean_over)
+
+
+def _declared(mean_over: MeanOver | None) -> Counter:
+    def count(batch: PyTree, _: PyTree) -> Array:
+        size = leading_size(batch)
+        found = mean_over(batch) if callable(mean_over) else 1 if size is None else size
+        check_scalar("The result of mean_over", found)
+        return widen(found)
+
+    return Counter(count, is_read=False, is_of_data=callable(mean_over))
+
+
+def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | None:
+    """Return what computes the count of a mean, or None if it cannot be found for this batch."""
+    assert study.program and study.traced
+    size, count = leading_size(study.batch) or 1, mean.count
+    if count is None:
+        # Any multiple of the examples weighs calls alike. `mean_over="examples"` asks for the examples themselves.
+        each = mean.length / max(size, 2) if mean.length and mean_over != "examples" else 1
+        return Counter(lambda *_: widen(each * size), is_read=True, is_of_data=False)
+
+    graph, value = study.program.graph, count.value
+    if size == 1:
+        graph = Graph(study.traced.program)
+        value = same_value_in(study.program.graph, value, graph)
+    if value is None:
+        return None
+
+    def of_batch(batch: PyTree, streams: PyTree) -> Array:
+        found = widen(scalar_of(graph, value, jax.tree.leaves((batch, study.trained, streams))))
+        # Where the loss has added up the counts of all devices, each device has an equal share of that.
+        pooled = tuple(axis for axis in study.axes if axis not in count.varies)
+        return jnp.asarray(found / size**count.degree / (lax.axis_size(pooled) if pooled else 1))
+
+    return Counter(of_batch, True, True, needs_the_model(value), mean.floor)
