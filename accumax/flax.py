@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from accumax._grad.batch_grad import BatchGrad, GradientFunction, batch_grad
 from accumax._grad.call import GradCall, GradFn, GradInfo
+from accumax._grad.destination import Destination
 from accumax._grad.gradient import gradient
-from accumax._grad.summing import Destination
 from accumax._mining.pool import HardPool
 from accumax._optim.packed import Packed
 from accumax._sparse.gradients import OVERWRITE_WITH_GRADIENT

@@ -11,7 +11,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import accumax
 from accumax._jaxpr.interpreter import Program
-from accumax._jaxpr.remat import multiplications
+from accumax._jaxpr.primitives import multiplications
 from benchmarks import h100_target
 from benchmarks.harness import Row, Table, Tree, peak_bytes, sized
 from benchmarks.unrolled_models import ResNet, Transformer, UNet, Wrap

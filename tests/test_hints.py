@@ -46,6 +46,15 @@ def test_add_rows(platform):
     assert goes_through_zeros == (platform == "tpu" and jax.__version_info__ < (0, 12))
 
 
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_as_factor(platform):
+    """A CPU could not run some of these products, as that of the Linen port's test. A GPU would copy the operands."""
+    grad = accumax.microbatch(jax.grad(lambda w, x: jnp.sin(x @ w).sum()), 1, 2)
+    traced = jax.jit(grad).trace(jnp.ones((8, 8), jnp.bfloat16), jnp.ones((64, 8), jnp.bfloat16))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("xbf16>) -> tensor<8x8xf32>" in re.findall(r"dot_general.*", text)[-1]) == (platform == "cuda")
+
+
 def test_kept_as_loop():
     """Three examples are a microbatch of two and a lone one."""
     grad_fn = batch_grad(lambda w, x: jnp.sin(jnp.tanh(x @ w) @ w.T).sum(axis=(1, 2)), microbatch_size=2)

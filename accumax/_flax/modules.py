@@ -106,7 +106,7 @@ def with_pure_call(
 
     def attempt(written: Collection[Address]) -> Result:
         objects = Objects.of([module, *(leaves[i] for i in places)], wrt, written)
-        is_whole = options.exact or options.microbatch_size is None
+        is_whole = options.calling.sizes(options.microbatch_size)[0] is None
         runs_once = is_whole and not options.axes and options.select is None
         loss = _PureLoss(loss_of_objects, objects, runs_once, looks_for_writes=not written)
         frozen = [objects.variables[at] for at in loss.frozen]

@@ -117,7 +117,7 @@ def multiplied(first: Form, second: Form, node: Node) -> Form:
 
 
 def _product(first: Term, second: Term) -> Term:
-    sources = [x.source for x in (first, second) if x.source != "fixed"]
+    sources: list[Source] = [x.source for x in (first, second) if x.source != "fixed"]
     stays_linear = sources in ([], ["own"], ["total"], ["own", "own"])
     if not stays_linear or (first.is_divided and second.is_divided):
         return MET

@@ -5,8 +5,8 @@
 The count is the batch's length times a constant, or a sum over the examples that no gradient passes through.
 """
 
+import dataclasses
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -21,7 +21,8 @@ _OVER_COUNT = Term("total", is_divided=True)
 _DEPTH = 12  # To which two counts are compared. Below that they must be computed from the very same values.
 
 
-class Mean(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Mean:
     count: Count | None  # None if it is the batch's length times a constant.
     length: float | None  # That product, if the program shows it.
     floor: float  # What a count of 0 is replaced by, if that is the same in every term.

@@ -16,7 +16,6 @@ from accumax._jaxpr.interpreter import Program, shape_of
 from accumax._split.emitter import evaluated
 from accumax._split.graph import Graph, Node, Value, downstream, upstream
 from accumax._split.kinds import Kinds, labelled
-from accumax._split.primitive import expand
 from accumax._split.slicing import Cut
 from accumax._util.leading_axis import explicit_row_devices
 from accumax._util.sharding import Axes
@@ -137,5 +136,5 @@ def needs_the_model(value: Value) -> bool:
 
 def scalar_of(graph: Graph, value: Value, inputs: Sequence[Array]) -> Array:
     """Compute one number of a program and nothing else. Inside a loop, it must be the same on every trip."""
-    stacked = jnp.asarray(evaluated(graph, [value], jax.tree.map(lax.stop_gradient, list(inputs)), expand)[0])
+    stacked = jnp.asarray(evaluated(graph, value, jax.tree.map(lax.stop_gradient, list(inputs))))
     return lax.stop_gradient(stacked.max())

@@ -15,9 +15,10 @@ from accumax._forms import algebra, guards
 from accumax._forms.algebra import FIXED, OWN, TOTAL, Count, Flaw, Form, Term, met, with_flaw
 from accumax._forms.growth import Growth, is_alike_for_all_examples
 from accumax._split.graph import LINKS, Graph, Node, Value
-from accumax._split.kinds import WHOLE, Kind, Kinds
+from accumax._split.kinds import Kinds
 from accumax._split.known import is_zero, number
 from accumax._split.slicing import Cut
+from accumax._split.ways import WHOLE, Kind
 from accumax._util.checks import is_traced
 from accumax._util.sharding import Axes, as_axes
 
@@ -89,7 +90,7 @@ class Reading:
 
     def _of_results(self, node: Node) -> list[Form]:
         way = self._kinds.ways.get(node)
-        wanted = way.operands if way else [WHOLE] * len(node.operands)
+        wanted: Sequence[Kind] = way.operands if way else [WHOLE] * len(node.operands)
         operands = [self._as_operand(node, x, kind) for x, kind in zip(node.operands, wanted, strict=True)]
         if way and way.column is not None:
             operands[1] = algebra.added([self._form(x) for x in _other_columns(node.operands[1], way.column)])
@@ -132,7 +133,7 @@ class Reading:
         form = self._computed(node, operands)
         if kind == "sum":
             return algebra.added([algebra.summed(form, node), *starts])
-        return algebra.extreme(form, kind, node) if kind in ("max", "min") else form
+        return form if isinstance(kind, Cut) or kind == "whole" else algebra.extreme(form, kind, node)
 
     def _computed(self, node: Node, forms: Sequence[Form]) -> Form:
         """Return the form of what a node computes, before it combines the examples."""
@@ -147,7 +148,7 @@ class Reading:
             return guards.chosen(forms[0], forms[1:], list(map(number, node.operands[-2:])))
         if node.name == "integer_pow" and node.eqn.params["y"] == -1:
             return algebra.reciprocal(forms[0], node)
-        if node.name in ("mul", "div") and _is_inexact(node.results[0]) or node.name == "mul":
+        if node.name == "mul" or (node.name == "div" and _is_inexact(node.results[0])):
             return self._scaled(node, *forms)
 
         # A node is a product of one factor for each set of operands that it is linear in, and of one for the others.

@@ -62,7 +62,11 @@ class AuxLayout(NamedTuple):
                         "or let aux_reduction name only the metrics."
                     )
             elif not jnp.ndim(x):
-                how = _reduction_of(name, output, call, study, joined_by) if output and call.options.exact else "mean"
+                how = (
+                    _reduction_of(name, output, call, study, joined_by)
+                    if output and call.options.calling.is_exact
+                    else "mean"
+                )
             elif joined_by and size is not None and not is_per_example(x, size, output):
                 raise ValueError(
                     f"{name} has shape {jnp.shape(x)} for {size} examples. It is not per-example, so with {joined_by} "

@@ -9,8 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from accumax._grad.aux_metrics import named_reductions
 from accumax._grad.call import GradCall, GradFn, GradInfo, MeanOver, Options
+from accumax._grad.calling import calling_for
+from accumax._grad.destination import Destination
 from accumax._grad.gradient import gradient
-from accumax._grad.summing import Destination
 from accumax._mining.selectors import Selector, check_selector
 from accumax._util.checks import check_choice, check_function, optional_bytes, optional_count
 from accumax._util.dtypes import check_sum_dtype
@@ -135,7 +136,7 @@ def batch_grad(
             mean_over=mean_over,
             aux_reduction=named_reductions(aux_reduction),
             coupled=coupled,
-            exact=exact,
+            calling=calling_for(exact),
             max_array_bytes=optional_bytes("max_array_bytes", max_array_bytes),
             remat=remat,
             accumulator_dtype=accumulator_dtype,

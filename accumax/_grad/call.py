@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from accumax._grad.calling import Calling
 from accumax._mining.selectors import Selection, Selector
 from accumax._util.leading_axis import batch_size, leading_size
 from accumax._util.per_tensor import Mask
@@ -43,10 +44,21 @@ class Options:
     mean_over: MeanOver | None
     aux_reduction: Mapping[Path, Reduction]
     coupled: bool
-    exact: bool
+    calling: Calling
     max_array_bytes: int | None
     remat: bool
     accumulator_dtype: DTypeLike | None
+
+    @property
+    def reads_loss(self) -> bool:
+        """A loss is not read for its form if each call of it is a batch of its own."""
+        return self.calling.is_exact and not self.coupled
+
+    def keys(self, key: PyTree) -> tuple[PyTree, PyTree]:
+        """Return the keys for scoring and for the gradient."""
+        scoring, gradient = self.calling.keys(key)
+        # A coupled loss runs on the same batch both times. With the same key too, XLA runs it once.
+        return gradient if self.coupled else scoring, gradient
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._grad.call import GradInfo, Options
+from accumax._grad.calls import Calls
 from accumax._grad.devices import next_streams
 from accumax._grad.examples import Examples, has_weight, spread_weights
-from accumax._grad.plan import CallPlan
 from accumax._mining.selectors import Selection, Selector, run_selector
 from accumax._sparse.row_sparse import sum_over_devices
 from accumax._split.slicing import Outputs
@@ -40,10 +40,10 @@ class Choice(NamedTuple):
         return per_example, dataclasses.replace(info, loss=loss, selection=self.selection)
 
 
-def choose(select: Selector, plan: CallPlan, key: PyTree, state: PyTree) -> Choice:
-    """Return the examples that `select` chooses, by the scores that were given or that the plan's calls give."""
-    call, axes, examples = plan.loss.call, plan.axes, plan.examples
-    scores = _score(plan, key, state) if call.scores is None else jnp.asarray(call.scores)
+def choose(select: Selector, calls: Calls, key: PyTree, state: PyTree) -> Choice:
+    """Return the examples that `select` chooses, by the scores that were given or that the calls give."""
+    call, axes, examples = calls.loss.call, calls.options.axes, calls.examples
+    scores = _score(calls, key, state) if call.scores is None else jnp.asarray(call.scores)
     valid = None if examples.weights is None else has_weight(examples.weights)
     scores, valid = jax.tree.map(lambda x: gather_all(whole_rows(x), axes), (scores, valid))
     selection = run_selector(select, scores, valid, call.select_key)
@@ -58,9 +58,9 @@ def choose(select: Selector, plan: CallPlan, key: PyTree, state: PyTree) -> Choi
     return Choice(chosen, selection, rows, is_own, has_diverged)
 
 
-def _score(plan: CallPlan, key: PyTree, state: PyTree) -> Array:
+def _score(calls: Calls, key: PyTree, state: PyTree) -> Array:
     """Return each example's weighted mean loss."""
-    loss, exact = plan.loss.frozen(), plan.options.exact
+    loss = calls.loss.frozen()
 
     def body(state: PyTree, part: Examples, key: PyTree, _: ArrayLike) -> tuple[PyTree, Outputs]:
         def scores_of(batch: PyTree, weights: Array | None) -> tuple[Array, PyTree]:
@@ -68,9 +68,9 @@ def _score(plan: CallPlan, key: PyTree, state: PyTree) -> Array:
             weights, tokens = spread_weights(weights, losses), range(1, losses.ndim)
             # Multiplying and dividing by a weight would round, and so break ties and bounds.
             scores = average(weighted(losses, weights).sum(tokens), weights.sum(tokens)) if tokens else losses
-            return scores, None if exact else new_state
+            return scores, new_state if calls.are_several else None
 
-        scores, new_state = plan.run(scores_of, part)
-        return state if exact else next_streams(new_state, state), Outputs(scores)
+        scores, new_state = calls.run(scores_of, part)
+        return next_streams(new_state, state) if calls.are_several else state, Outputs(scores)
 
-    return plan.scan(body, state, key)[1].per_example
+    return calls.scan(body, state, key)[1].per_example

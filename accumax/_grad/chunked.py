@@ -6,20 +6,21 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
+from accumax._grad.calling import InTurn, calling_for, calls_of, for_each_call
 from accumax._grad.devices import device_keys, next_state, on_each_device, own_state, shared_state
 from accumax._grad.loss import key_argument
 from accumax._grad.refusals import check_repeatable
 from accumax._grad.study import Study, is_per_example
 from accumax._jaxpr.interpreter import trace
 from accumax._split.graph import at_line
-from accumax._split.microbatch import split_by_arguments
-from accumax._split.primitive import Split
+from accumax._split.microbatch import microbatch
 from accumax._split.slicing import Microbatch, Microbatches, Outputs
 from accumax._util.checks import check_choice, check_function, is_traced, static_count
 from accumax._util.dtypes import is_inexact, is_narrow, widen
 from accumax._util.leading_axis import batch_size
-from accumax._util.sharding import AxisName, are_unbound, as_axes, vary
+from accumax._util.sharding import Axes, AxisName, are_unbound, as_axes, vary
 from accumax._util.trees import Argument, PyTree, describe, flatten_named, is_absent
 
 as_plain_call = jax.make_user_context(False)
@@ -64,7 +65,7 @@ def chunked(
     """
     check_function("fn", fn, "fn(params, batch, *args)")
     check_choice("exact", exact, (True, False))
-    size, axes = static_count("size", size), as_axes(axis_name)
+    size, axes, calling = static_count("size", size), as_axes(axis_name), calling_for(exact)
 
     def with_state(params: PyTree, batch: PyTree, args: Sequence[Argument], key: PyTree, state: PyTree) -> PyTree:
         result = fn(params, batch, *args, **key_argument(key), **({"state": state} if has_state else {}))
@@ -76,34 +77,20 @@ def chunked(
     def on_device(batch: PyTree, shared: PyTree, on_all_devices: bool) -> tuple[PyTree, PyTree]:
         params, args, key, old_state = shared
         if axes:  # Unmarked, their gradient would be summed over devices after every microbatch.
-            params, args = jax.tree.map(
-                lambda x: vary(x, axes) if is_traced(x) and is_inexact(x) else x, (params, args)
-            )
+            params, args = jax.tree.map(functools.partial(_own_if_differentiated, axes=axes), (params, args))
         batch, key, state = jax.tree.map(jnp.asarray, batch), device_keys(key, axes), own_state(old_state, axes, batch)
-        microbatches = Microbatches.of(batch, batch_size(batch), None if exact else size)
+        calls = calls_of(calling, batch, size)
 
-        def encode(batch: PyTree, key: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
-            return with_state(params, batch, args, key, state)
+        def for_study(batch: PyTree, _: PyTree, streams: PyTree, args: Sequence[Argument]) -> tuple[PyTree, PyTree]:
+            return with_state(params, batch, args, *streams)
 
         if axes or not exact:
-            sample = microbatches.first.of(batch)
-            study = Study(
-                lambda batch, _, streams, args: with_state(params, batch, args, *streams),
-                sample,
-                (),
-                (key, state),
-                args,
-                axes,
-            )
-            check_repeatable(study, params, axes, in_a_loop=microbatches.number > 1, on_all_devices=on_all_devices)
+            study = Study(for_study, calls.first.of(batch), (), (key, state), args, axes)
+            check_repeatable(study, params, in_a_loop=calls.number > 1, on_all_devices=on_all_devices)
             may_meet = not exact or not on_all_devices or study.has_statistics or study.has_collectives
             _check_outputs(study, may_meet)
-        if exact:
-            outputs, state = split_by_arguments(
-                with_state, (params, batch, args, key, state), {}, {1: 0}, Split((), size)
-            )
-        else:
-            outputs, state = _one_after_another(encode, batch, key, state, microbatches)
+        run = microbatch(with_state, 1, size) if exact else functools.partial(_in_turn, with_state, calls)
+        outputs, state = run(params, batch, args, key, state)
         if axes and has_state:
             state = shared_state(state, old_state, jnp.ones(()), jnp.asarray(jax.lax.axis_size(axes)), axes)
         return outputs, state
@@ -134,33 +121,50 @@ def _check_outputs(study: Study, may_meet: bool) -> None:
                 "exact=False out; or, if it is the model's state, return (outputs, state), with has_state=True."
             )
         if output and not may_meet and (output.form.flaw or not output.form.is_separate):
+            line = at_line(output.form.flaw and output.form.flaw.node)
             raise ValueError(
-                f"The examples of fn meet{at_line(output.form.flaw and output.form.flaw.node)}, and with axis_name each would see only those of its "
+                f"The examples of fn meet{line}, and with axis_name each would see only those of its "
                 "own device. Leave axis_name out, or pass exact=False."
             )
 
 
-def _one_after_another(
-    encode: Callable[..., tuple[PyTree, PyTree]], batch: PyTree, key: PyTree, state: PyTree, microbatches: Microbatches
+def _own_if_differentiated(x: PyTree, axes: Axes) -> PyTree:
+    return vary(x, axes) if is_traced(x) and is_inexact(x) else x
+
+
+def _in_turn(
+    fn: Callable[..., tuple[PyTree, PyTree]],
+    calls: Microbatches,
+    params: PyTree,
+    batch: PyTree,
+    args: Sequence[Argument],
+    key: PyTree,
+    state: PyTree,
 ) -> tuple[PyTree, PyTree]:
-    """Call `encode(batch, key, state)` for each microbatch, under a checkpoint."""
-    # The microbatches' gradients add up in the dtype that the loop sees, so it must not see half precision.
-    # Tracing finds all that could be differentiated: the parameters, the arguments and what `fn` closes over.
-    samples = {n: microbatches.first._replace(size=n).of(batch) for n in microbatches.sizes()}
-    encoders = {n: trace(encode, x, key, state).closure_converted() for n, x in samples.items()}
-    widened = {id(x): widen(x) for x in jax.tree.leaves(encoders) if is_traced(x) and is_narrow(x)}
+    """Call `fn` for each microbatch, under a checkpoint.
+
+    The microbatches' gradients add up in the dtype that the loop sees, so it must not see half precision. Tracing finds
+    all that could be differentiated: the parameters, the arguments and what `fn` closes over.
+    """
+
+    def traced_for(size: int) -> Partial:
+        sample = calls.first._replace(size=size).of(batch)
+        return trace(lambda batch, *streams: fn(params, batch, args, *streams), sample, key, state).closure_converted()
+
+    functions = {size: traced_for(size) for size in calls.sizes()}
+    widened = {id(x): widen(x) for x in jax.tree.leaves(functions) if is_traced(x) and is_narrow(x)}
 
     def narrowed(x: Array) -> Array:
         return _with_tangent_of(widened[id(x)], x) if id(x) in widened else x
 
-    def body(state: PyTree, microbatch: Microbatch) -> tuple[PyTree, Outputs]:
-        def run(state: PyTree) -> tuple[PyTree, PyTree]:
-            return jax.tree.map(narrowed, encoders[microbatch.size])(microbatch.of(batch), microbatch.own(key), state)
+    def body(state: PyTree, _: None, key: PyTree, call: Microbatch) -> tuple[PyTree, Outputs]:
+        def run(state: PyTree) -> tuple[PyTree, PyTree]:  # It cuts the batch itself, so that no part of it is kept.
+            return jax.tree.map(narrowed, functions[call.size])(call.of(batch), key, state)
 
         outputs, new_state = jax.checkpoint(run)(state)
         return next_state(new_state, state), Outputs(outputs)
 
-    state, (outputs, _) = microbatches.scan(body, state)
+    state, (outputs, _) = for_each_call(InTurn(), calls, body, state, None, key)
     return outputs, state
 
 

@@ -1,7 +1,7 @@
 """What a scalar loss is the mean of, and so what its call weighs: read from the loss, or else declared."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,15 @@ from accumax._forms.means import Mean
 from accumax._forms.program import needs_the_model, same_value_in, scalar_of
 from accumax._grad.call import MeanOver, Options
 from accumax._grad.study import Study
-from accumax._split.graph import Graph
+from accumax._split.building import graph_of
 from accumax._util.checks import check_scalar
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import leading_size
 from accumax._util.trees import PyTree
 
 
-class Counter(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Counter:
     count: Callable[[PyTree, PyTree], Array]  # From a batch, and its keys and state.
     is_read: bool
     is_of_data: bool  # Two batches of one shape may have different counts.
@@ -26,13 +27,8 @@ class Counter(NamedTuple):
     floor: float = 0  # What the loss divides by where the count is 0, if it has a gradient there too.
 
 
-def is_read(options: Options) -> bool:
-    """A loss is not read if each call of it is a batch of its own."""
-    return options.exact and not options.coupled
-
-
 def counter_for(options: Options, study: Study) -> Counter:
-    loss = study.loss if is_read(options) and not study.types.losses.ndim else None
+    loss = study.loss if options.reads_loss and not study.types.losses.ndim else None
     found = _read(loss.mean, study, options.mean_over) if loss and isinstance(loss.mean, Mean) else None
     return found or _declared(options.mean_over)
 
@@ -49,7 +45,8 @@ def _declared(mean_over: MeanOver | None) -> Counter:
 
 def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | None:
     """Return what computes the count of a mean, or None if it cannot be found for this batch."""
-    assert study.program and study.traced
+    assert study.program
+    assert study.traced
     size, count = leading_size(study.batch) or 1, mean.count
     if count is None:
         # Any multiple of the examples weighs calls alike. `mean_over="examples"` asks for the examples themselves.
@@ -58,7 +55,7 @@ def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | Non
 
     graph, value = study.program.graph, count.value
     if size == 1:
-        graph = Graph(study.traced.program)
+        graph = graph_of(study.traced.program)
         value = same_value_in(study.program.graph, value, graph)
     if value is None:
         return None

@@ -6,12 +6,10 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from accumax._grad.call import Options
 from accumax._jaxpr.calls import equations
 from accumax._jaxpr.interpreter import Program
 from accumax._util.dtypes import is_inexact, is_key, is_typed_key, widen
@@ -111,16 +109,6 @@ def _names_the_axis(axes: Axes) -> ValueError:
 def device_keys(key: PyTree, axes: Axes) -> PyTree:
     """Return this device's own keys."""
     return jax.tree.map(lambda x: jax.random.fold_in(x, lax.axis_index(axes)), key) if axes else key
-
-
-def pass_keys(key: PyTree, options: Options) -> tuple[PyTree, PyTree]:
-    """Return this device's keys for scoring, and for the gradient. An exact gradient gets the key as it was given."""
-    key = device_keys(key, options.axes)
-    scoring, own = (jax.tree.map(lambda x, i=i: jax.random.split(x)[i], key) for i in range(2))
-    if options.exact:  # The loss may split its key too, but not as far as this.
-        scoring, own = jax.tree.map(lambda x: jax.random.fold_in(x, np.uint32(2**31)), key), key
-    # A coupled loss runs on the same batch both times. With the same key too, XLA runs it once.
-    return own if options.coupled else scoring, own
 
 
 _FAR = 2**31

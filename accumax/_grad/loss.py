@@ -10,7 +10,6 @@ from jax import Array
 
 from accumax._grad.call import GradCall
 from accumax._grad.study import Study
-from accumax._jaxpr.interpreter import run, trace
 from accumax._sparse.lookups import WithOffsets
 from accumax._sparse.tables import Table
 from accumax._util.dtypes import is_inexact, widen
@@ -35,6 +34,7 @@ class Loss:
     leaves: dict[Path, PyTree]  # Of the parameters.
     treedef: TreeDef
     tables: dict[Path, Table]  # Those of them that are marked sparse.
+    studied: Study | None = None
     replaced: Mapping[int, Array] = dataclasses.field(default_factory=dict)  # Constants, by the `id` of the old ones.
 
     @classmethod
@@ -69,13 +69,11 @@ class Loss:
         return dataclasses.replace(self, leaves=self.leaves | jax.lax.stop_gradient(self.trained))
 
     def __call__(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
-        """Call the loss with `trained` in place of those parameters."""
-        if not self.replaced:
-            return self._called(trained, batch, key, state)
-        traced = trace(self._called, trained, batch, key, state)
-        constants = {var: self.replaced.get(id(x), x) for var, x in traced.program.constants.items()}
-        program = dataclasses.replace(traced.program, constants=constants)
-        return traced.as_results(run(program, jax.tree.leaves((trained, batch, key, state))))
+        """Call the loss with `trained` in place of those parameters. If it has been traced for such, run that."""
+        inputs = batch, list((self.trained | trained).values()), (key, state)
+        if self.studied and (self.replaced or not self.studied.has_users_rules) and self.studied.takes(inputs):
+            return self.studied.run(inputs, self.replaced)
+        return self._called(trained, batch, key, state)
 
     def _called(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         options = self.call.options
@@ -96,11 +94,14 @@ class Loss:
 
     def study(self, batch: PyTree, key: PyTree, state: PyTree) -> Study:
         def result(batch: PyTree, trained: Sequence[Array], streams: PyTree, args: Sequence[Argument]) -> Result:
-            return self.with_args(args)(dict(zip(self.trained, trained, strict=True)), batch, *streams)
+            return self._with_args(args)._called(dict(zip(self.trained, trained, strict=True)), batch, *streams)
 
         return Study(result, batch, list(self.trained.values()), (key, state), self.call.args, self.call.options.axes)
 
-    def with_args(self, args: Sequence[Argument]) -> "Loss":
+    def after(self, study: Study) -> "Loss":
+        return dataclasses.replace(self, studied=study)
+
+    def _with_args(self, args: Sequence[Argument]) -> "Loss":
         return dataclasses.replace(self, call=dataclasses.replace(self.call, args=args))
 
     def with_constants(self, old: Sequence[Array], new: Sequence[Array]) -> "Loss":

@@ -47,7 +47,7 @@ def for_each_example(loss: Loss, study: Study, key: PyTree, state: PyTree) -> Lo
         weights = along_rows(weights, jnp.asarray(call.weights)) * call.weights
     options_of_each = dataclasses.replace(options, loss_fn=of_each, mean_over=None)
     call = dataclasses.replace(call, options=options_of_each, batch=numbered, weights=weights)
-    return dataclasses.replace(loss, call=call)
+    return dataclasses.replace(loss, call=call, studied=None)
 
 
 def _as_batch(example: PyTree) -> PyTree:

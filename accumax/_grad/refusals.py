@@ -5,13 +5,15 @@ A window, an `axis_name` and `select=` join results that were computed apart, wh
 """
 
 from accumax._forms.algebra import FIXED, OWN, Flaw
+from accumax._grad.aux_metrics import AuxLayout
 from accumax._grad.call import GradCall
-from accumax._grad.counting import Counter, is_read
+from accumax._grad.calls import Calls
+from accumax._grad.counting import Counter
 from accumax._grad.study import Output, Study
 from accumax._sparse.gradients import refuse_overwritten
 from accumax._split.graph import at_line
 from accumax._util.dtypes import is_inexact
-from accumax._util.sharding import Axes, varying_axes
+from accumax._util.sharding import varying_axes
 from accumax._util.trees import PyTree, describe, flatten_named
 
 _ONE_CALL = "Give batch_grad the whole batch in one call, with a microbatch_size."
@@ -55,14 +57,14 @@ def check_loss(call: GradCall, study: Study, counter: Counter) -> None:
             "With coupled=True and axis_name, each example would see only those of its own device. Leave "
             "axis_name out, or gather the others in loss_fn with jax.lax.all_gather."
         )
-    if joined_by and is_read(options) and study.loss:
+    if joined_by and options.reads_loss and study.loss:
         _check_form(study.loss, is_scalar, joined_by)
     if is_scalar and options.select and not counter.is_read:
         raise ValueError(
             "select= needs a loss for each example, but loss_fn returns a scalar, which with coupled=True or "
             "exact=False is not taken apart. Return per-example losses."
         )
-    if is_scalar and (joined_by or not options.exact) and not counter.is_read and options.mean_over is None:
+    if is_scalar and (joined_by or not options.calling.is_exact) and not counter.is_read and options.mean_over is None:
         raise ValueError(
             f"loss_fn returns a scalar, and {joined_by or 'exact=False'} must know what each one weighs. That is not "
             "read from the loss with coupled=True or exact=False, or for a batch with no common axis. Say what it is a "
@@ -74,7 +76,8 @@ def check_loss(call: GradCall, study: Study, counter: Counter) -> None:
 
 def _check_form(loss: Output, is_scalar: bool, joined_by: str) -> None:
     flaw = loss.mean if is_scalar else loss.form.flaw
-    if not (is_scalar or flaw or loss.form.terms <= {FIXED, OWN} and not loss.form.counts):
+    is_each_ones_own = loss.form.terms <= {FIXED, OWN} and not loss.form.counts
+    if not (is_scalar or flaw or is_each_ones_own):
         flaw = Flaw("length" if loss.form.is_separate else "meet")
     if isinstance(flaw, Flaw):
         cause, remedy = _FLAWS[flaw.reason]
@@ -84,7 +87,8 @@ def _check_form(loss: Output, is_scalar: bool, joined_by: str) -> None:
         )
     if not (is_scalar or loss.has_examples_first or loss.form.is_fixed):
         raise ValueError(
-            f"The leading axis of the losses is not the examples, which {joined_by} takes it for. Put the examples first."
+            f"The leading axis of the losses is not the examples, which {joined_by} takes it for. "
+            "Put the examples first."
         )
 
 
@@ -109,18 +113,21 @@ def check_each_alone(study: Study, counter: Counter) -> None:
         )
 
 
-def check_devices_are_named(study: Study, trained: PyTree) -> None:
-    for path, param in trained.items():
+def check_calls(calls: Calls, study: Study, aux: AuxLayout) -> None:
+    """Refuse a loss that these calls would give a wrong gradient, state or metric."""
+    loss = calls.loss
+    check_repeatable(study, loss.params, in_a_loop=calls.are_several, on_all_devices=loss.call.shares_out_batch)
+    if calls.are_several or calls.split_size:
+        aux.warn_of_large_leaves(study.types.aux, study.batch)
+    for path, param in loss.trained.items():
         if axes := varying_axes(study.types.losses) - varying_axes(param):
             raise ValueError(
                 f"The losses vary along {sorted(map(str, axes))} and {describe(path)} does not, so JAX would add "
                 "up the devices' mean gradients. Give batch_grad that axis_name; or, for each device's own "
                 "gradient, pass jax.lax.pcast(params, axis_name, to='varying')."
             )
-
-
-def check_metrics_can_be_rerun(study: Study) -> None:
-    if study.has_statistics or (study.axes and study.has_collectives):
+    reruns_for_metrics = calls.has_stand_ins and aux.counts_examples
+    if reruns_for_metrics and (study.has_statistics or (study.axes and study.has_collectives)):
         raise ValueError(
             "With weights= or select=, other examples stand in for those of no weight, and would count twice in "
             "the metrics of aux. Batch statistics rule out running the examples one by one to mend that. Return "
@@ -128,9 +135,9 @@ def check_metrics_can_be_rerun(study: Study) -> None:
         )
 
 
-def check_repeatable(study: Study, params: PyTree, axes: Axes, *, in_a_loop: bool, on_all_devices: bool) -> None:
+def check_repeatable(study: Study, params: PyTree, *, in_a_loop: bool, on_all_devices: bool) -> None:
     """Refuse what goes wrong when a function that was written for one call gets several, with the same arguments."""
-    if not (in_a_loop or axes):
+    if not (in_a_loop or study.axes):
         return
     refuse_overwritten("a sum over microbatches or devices", params, "Leave axis_name and exact=False out.")
     program = study.program if in_a_loop or on_all_devices else None
@@ -139,7 +146,7 @@ def check_repeatable(study: Study, params: PyTree, axes: Axes, *, in_a_loop: boo
             f"The key of the random draw{at_line(draw)} is the same for every {'microbatch' if in_a_loop else 'device'}"
             ", so they would share one dropout mask. Pass it as key=, and let your function take key=."
         )
-    if axes and not study.has_collectives:
+    if study.axes and not study.has_collectives:
         types = flatten_named(study.types[-1])[0]
         for path, output in study.outputs(lambda x: x[-1]).items():
             if not output.form.is_fixed and not is_inexact(types[path]):

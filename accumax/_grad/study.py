@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -13,11 +13,11 @@ from jax.extend.core import JaxprEqn
 from accumax._forms.algebra import Flaw, Form
 from accumax._forms.means import Mean
 from accumax._forms.program import BatchProgram, Signature
-from accumax._jaxpr.calls import equations, is_opaque, name_of
+from accumax._jaxpr.calls import CUSTOM_DERIVATIVES, bodies, equations, is_opaque, name_of
 from accumax._jaxpr.flow import NOTHING, Facts, Flow, facts_of_leaves
-from accumax._jaxpr.interpreter import Program, Traced, as_shape, trace, try_trace, type_of
+from accumax._jaxpr.interpreter import Program, Traced, as_shape, run, trace, try_trace, type_of
 from accumax._split.graph import Value
-from accumax._util.checks import is_traced
+from accumax._util.checks import is_traced, is_users_file
 from accumax._util.leading_axis import leading_size
 from accumax._util.sharding import Axes, as_axes
 from accumax._util.trees import Argument, Path, PyTree, flatten_named, is_array
@@ -54,11 +54,36 @@ class Study:
 
     @functools.cached_property
     def traced(self) -> Traced | None:
-        return try_trace(lambda *inputs: self.fn(*inputs, self.args), self.batch, self.trained, self.streams)
+        return try_trace(self._with(self.args), self.batch, self.trained, self.streams)
 
     @functools.cached_property
     def types(self) -> PyTree:
         return self.traced.types if self.traced else self.fn(self.batch, self.trained, self.streams, self.args)
+
+    def _with(self, args: Sequence[Argument]) -> Callable[[PyTree, PyTree, PyTree], PyTree]:
+        return lambda batch, trained, streams: self.fn(batch, trained, streams, args)
+
+    def takes(self, inputs: PyTree) -> bool:
+        """Return whether the function has been traced for a batch, parameters and streams of just these types."""
+        own, given = (jax.tree.flatten(x) for x in ((self.batch, self.trained, self.streams), inputs))
+        is_alike = own[1] == given[1] and list(map(jax.typeof, own[0])) == list(map(jax.typeof, given[0]))
+        return is_alike and self.traced is not None
+
+    def run(self, inputs: PyTree, replaced: Mapping[int, PyTree]) -> PyTree:
+        """Run what was traced, with other arrays for the constants that have these `id`s."""
+        assert self.traced
+        constants = {var: replaced.get(id(x), x) for var, x in self.traced.program.constants.items()}
+        program = dataclasses.replace(self.traced.program, constants=constants)
+        return self.traced.as_results(run(program, jax.tree.leaves(inputs)))
+
+    @functools.cached_property
+    def has_users_rules(self) -> bool:
+        """Whether the user has written a custom derivative. JAX traces such a rule only when it differentiates.
+
+        If the rule closes over a value of the loss, that must happen in the trace that made the value.
+        """
+        custom = (x for x in equations(self.traced.program) if name_of(x) in CUSTOM_DERIVATIVES) if self.traced else ()
+        return any(is_users_file(body.source_file) for eqn in custom for body in bodies(eqn)[:1])
 
     @functools.cached_property
     def has_float16(self) -> bool:
@@ -80,13 +105,13 @@ class Study:
         times = 1 if size > 1 else 2
         if not (program := self.traced.program if size > 1 else self._repeated(2, self._arguments_of_one_row())):
             return None
-        counts = (len(jax.tree.leaves(x)) for x in (self.batch, self.trained, self.types[-1]))
+        examples, trained, states = (len(jax.tree.leaves(x)) for x in (self.batch, self.trained, self.types[-1]))
 
         def doubled() -> Program | None:
             assert self.program
             return self._repeated(2 * times, self.program.per_example_constants() if size > 1 else [])
 
-        return BatchProgram(program, Signature(*counts, self.axes, self._is_data), doubled)
+        return BatchProgram(program, Signature(examples, trained, states, self.axes, self._is_data), doubled)
 
     def _is_data(self, constant: PyTree) -> bool:
         if is_traced(constant) or any(constant is x for x in jax.tree.leaves(self.args)):
@@ -102,15 +127,10 @@ class Study:
         def longer(x: PyTree) -> jax.ShapeDtypeStruct:
             return as_shape(jax.typeof(x)).update(shape=(times * len(x), *x.shape[1:]))
 
-        def with_longer_arguments(*inputs: PyTree) -> PyTree:
-            def own(x: Argument) -> Argument:
-                return longer_arguments.get(id(x), x)
-
-            return self.fn(*inputs, jax.tree.map(own, self.args) if longer_arguments else self.args)
-
         try:
             longer_arguments = {id(x): jnp.concatenate([x] * times) for x in per_example}
-            traced = trace(with_longer_arguments, jax.tree.map(longer, self.batch), self.trained, self.streams)
+            args = jax.tree.map(lambda x: longer_arguments.get(id(x), x), self.args) if per_example else self.args
+            traced = trace(self._with(args), jax.tree.map(longer, self.batch), self.trained, self.streams)
         except Exception:  # It has the batch's size built in. The user's own assertion is as likely as JAX's error.
             return None
         return traced.program if jax.tree.structure(traced.types) == jax.tree.structure(self.types) else None

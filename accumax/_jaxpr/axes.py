@@ -253,10 +253,10 @@ def in_blocks(operands: Sequence[Shape], results: Sequence[Shape], axis: int, *o
     lengths = [shape[axis] for shape in (*operands, *results) if shape]
     block = math.gcd(*lengths, *offsets) or 1
 
-    def place(shape: Shape) -> Place:
+    def place(shape: Shape) -> Factor | None:
         return Factor(axis, before=shape[axis] // block) if shape else None
 
-    return Group(list(map(place, operands)), list(map(place, results)))
+    return Group([place(x) for x in operands], [place(x) for x in results])
 
 
 def blocks(eqn: JaxprEqn) -> Iterator[Group]:

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 from jax.ref import AbstractRef
 
 from accumax._jaxpr.interpreter import Program, Rule, bind, run, type_of
@@ -16,9 +16,23 @@ from accumax._util.xla import behind_barrier
 
 Result = TypeVar("Result")
 
-_CALLS = ("jit", "remat2", "RematTraced", "accumax_split", "call", "closed_call", "composite", "eval_jaxpr")
+_CALLS = ("jit", "remat2", "RematTraced", "call", "closed_call", "composite", "eval_jaxpr")
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "CustomJVPTraced", "CustomVJPTraced")
 _CALLS += (*CUSTOM_DERIVATIVES, "custom_vmap_call", "linear_call", "remat_opt")
+
+
+Rebind: TypeAlias = Callable[[Callable[[Sequence[PyTree]], PyTree], Sequence[PyTree]], PyTree]
+"""From a function and its operands to its results, by way of a call with some settings."""
+
+
+class CallPrimitive(Primitive):
+    """A kind of call that JAX does not define. It runs its one program on its operands."""
+
+    multiple_results = True
+
+    def rebinder(self, eqn: JaxprEqn) -> Rebind | None:
+        """Return what makes a call like this one of any function, or None if this one does more than call."""
+        raise NotImplementedError
 
 
 def name_of(eqn: JaxprEqn) -> str:
@@ -39,7 +53,7 @@ def bodies(eqn: JaxprEqn) -> list[Program]:
 
 def called_body(eqn: JaxprEqn) -> Program | None:
     """Return the program that a call of any kind runs on its operands. That leaves out a custom derivative."""
-    found = bodies(eqn) if name_of(eqn) in _CALLS else []
+    found = bodies(eqn) if name_of(eqn) in _CALLS or isinstance(eqn.primitive, CallPrimitive) else []
     return found[0] if found and len(found[0].inputs) == len(eqn.invars) else None
 
 
@@ -61,7 +75,7 @@ def has_effect(eqn: JaxprEqn) -> bool:
 
 def is_librarys(eqn: JaxprEqn) -> bool:
     """Recognise the call of a function such as `jnp.take`. JAX keeps its jaxpr, with the line that first called it."""
-    return eqn.primitive.name == "jit" and not is_users_file(eqn.params["jaxpr"].debug_info.func_filename or "")
+    return eqn.primitive.name == "jit" and not is_users_file(bodies(eqn)[0].source_file)
 
 
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -77,26 +91,22 @@ def equations(program: Program) -> Iterator[JaxprEqn]:
 
 
 class Call(NamedTuple):
-    """A `jax.jit`, a `jax.checkpoint` or a split call, whose operands and results are those of its body."""
+    """A `jax.jit`, a `jax.checkpoint` or a `CallPrimitive`, whose operands and results are those of its body."""
 
     body: Program
     settings: Mapping[str, PyTree]
+    rebind: Rebind | None = None
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Call | None":
-        is_call = name_of(eqn) in ("jit", "remat2", "RematTraced") or (
-            name_of(eqn) == "accumax_split" and eqn.params["split"].sums is None
-        )
-        return cls(bodies(eqn)[0], _settings(eqn)) if is_call else None
+        if isinstance(eqn.primitive, CallPrimitive):
+            rebind = eqn.primitive.rebinder(eqn)
+            return cls(bodies(eqn)[0], {}, rebind) if rebind else None
+        return cls(bodies(eqn)[0], _settings(eqn)) if name_of(eqn) in ("jit", "remat2", "RematTraced") else None
 
     @property
     def is_checkpoint(self) -> bool:
         return "policy" in self.settings
-
-    @property
-    def split(self) -> Callable[..., PyTree] | None:
-        """Of a split call: what makes one with the same settings, of a function and its operands."""
-        return self.settings.get("split")
 
     def held(self, count: int) -> Sequence[bool]:
         """Return which operands are behind a barrier. In a backward pass, that is all that is left of a checkpoint."""
@@ -112,12 +122,12 @@ class Call(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether nothing is lost if it is inlined."""
-        return not (self.is_checkpoint or self.split or self.places_arrays)
+        return not (self.is_checkpoint or self.rebind or self.places_arrays)
 
     def run(self, body: Callable[[Sequence[PyTree]], Result], operands: Sequence[PyTree]) -> Result:
         """Call `body` in place of its own. A `jit` is inlined, and the others stay what they are."""
-        if self.split:
-            return self.split(body, operands)
+        if self.rebind:
+            return self.rebind(body, operands)
         if not self.is_checkpoint:
             return body(operands)
         if not self.settings.get("differentiated"):

@@ -31,11 +31,12 @@ class Program:
     eqns: Sequence[JaxprEqn]
     outputs: Sequence[Atom]
     constants: Mapping[Var, PyTree]
+    source_file: str = ""  # Of the function that was traced, if that is known.
 
     @classmethod
     def of(cls, jaxpr: Jaxpr | ClosedJaxpr) -> "Program":
         constants = dict(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
-        return cls(jaxpr.invars, jaxpr.eqns, jaxpr.outvars, constants)
+        return cls(jaxpr.invars, jaxpr.eqns, jaxpr.outvars, constants, jaxpr.debug_info.func_filename or "")
 
     def opened(self) -> "Program":
         """Return the program with its constants as leading inputs, so that it keeps no tracer alive."""

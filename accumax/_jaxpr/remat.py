@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from accumax._jaxpr.calls import Call, Scan, Trip, bodies, has_effect, name_of, refs_of, within
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
+from accumax._jaxpr.liveness import Lifetime, crossing_bytes
 from accumax._jaxpr.primitives import multiplications, traits_of
 from accumax._util.trees import PyTree
 
@@ -91,7 +92,7 @@ def _cannot_repeat(eqn: JaxprEqn) -> bool:
 
 def _stays_alone(eqn: JaxprEqn) -> bool:
     """Inside a segment, a scan or a checkpoint of the user's would be recomputed twice."""
-    return bool(Scan.of(eqn) or ((call := Call.of(eqn)) and (call.is_checkpoint or call.split))) or _cannot_repeat(eqn)
+    return bool(Scan.of(eqn) or ((call := Call.of(eqn)) and (call.is_checkpoint or call.rebind))) or _cannot_repeat(eqn)
 
 
 _MAX_PLACES = 1024  # The search is quadratic in the places that it considers.
@@ -99,7 +100,7 @@ _CAPS = 32
 _NEARLY = 1.15
 
 
-class _Plan(NamedTuple):
+class _Segments(NamedTuple):
     cuts: list[int]
     memory: float
     repeated: float  # Multiplications.
@@ -124,7 +125,7 @@ def plan_segments(program: Program, alone: Collection[int]) -> list[range]:
     stretch = np.cumsum(np.isin(places, list(forced)))
     saved[stretch[:, None] != np.roll(stretch, 1)[None, :]] = np.inf  # No segment spans a forced cut.
 
-    def cheapest(cap: float) -> _Plan:
+    def cheapest(cap: float) -> _Segments:
         cost = np.where((size <= cap) | np.eye(len(places), k=1, dtype=bool), saved, np.inf)
         best, start = np.zeros(len(places)), np.zeros(len(places), int)
         for j in range(1, len(places)):
@@ -134,7 +135,7 @@ def plan_segments(program: Program, alone: Collection[int]) -> list[range]:
         while cuts[0]:
             cuts.insert(0, int(start[cuts[0]]))
         largest = max((size[i, j] for i, j in itertools.pairwise(cuts)), default=0)
-        return _Plan(cuts, best[-1] + largest, work[0, cuts[-2:][0]])  # The last segment is not recomputed.
+        return _Segments(cuts, best[-1] + largest, work[0, cuts[-2:][0]])  # The last segment is not recomputed.
 
     plans = [cheapest(cap) for cap in size[0, -1] * np.geomspace(1, 1 / 256, _CAPS)]
     least = min(plan.memory for plan in plans)
@@ -160,7 +161,7 @@ def _lifetimes(eqns: Sequence[JaxprEqn]) -> tuple[np.ndarray, np.ndarray, np.nda
 
 def _narrow_places(count: int, born: np.ndarray, dies: np.ndarray, nbytes: np.ndarray) -> set[int]:
     """Return, of each few neighbouring places before an equation, the one that the fewest bytes cross."""
-    live = np.cumsum(np.bincount(born + 1, nbytes, count + 1) - np.bincount(dies + 1, nbytes, count + 1))
+    live = crossing_bytes(map(Lifetime, born, dies, nbytes), count + 1)
     step = count // _MAX_PLACES + 1
     return {start + int(np.argmin(live[start : start + step])) for start in range(0, count, step)}
 

@@ -1,5 +1,6 @@
 """A gradient tree as every transform sees it: leaf by leaf, beside the parameters."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -22,6 +23,14 @@ OVERWRITE_WITH_GRADIENT = "_overwrite_with_gradient"
 """Flax's collection for variables, such as the scales of an fp8 layer, whose "gradient" is their next value."""
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FilledSum:
+    """Stands in the place of a gradient that a backward pass has added straight into the sum of a window."""
+
+    total: Array
+
+
 class Leaf(NamedTuple):
     """One leaf of the gradients. A `RowSparse` is one leaf, and so is an absent node."""
 
@@ -32,7 +41,7 @@ class Leaf(NamedTuple):
     @property
     def is_trained(self) -> bool:
         """Tell a leaf that moves from an absent, float0 or integer one."""
-        if is_sparse(self.grad):
+        if isinstance(self.grad, RowSparse | FilledSum):
             return True
         if is_absent(self.grad) or dtype_of(self.grad) == jax.dtypes.float0:
             return False
@@ -62,7 +71,7 @@ class Gradients:
     """The leaves of a gradient tree. Whatever is computed for some of them is kept in a dict, by path."""
 
     def __init__(self, grads: PyTree, params: PyTree = None) -> None:
-        found, self._treedef = flatten_named(grads, RowSparse)
+        found, self._treedef = flatten_named(grads, RowSparse, FilledSum)
         self._paths = list(found)
         self.params = arrays_of(params)
         aligned = {} if params is None else self.align(self.params, "params")

@@ -54,7 +54,7 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Step:
+class _Run:
     """One run of an equation. The calls of a jitted function share their equations, but not these."""
 
     eqn: JaxprEqn
@@ -67,13 +67,13 @@ class Derived:
 
     array: Array  # All its rows. As for a shard, this gives the type and is otherwise dead code.
     operands: tuple[PyTree, ...]
-    step: _Step = dataclasses.field(metadata={"static": True})
+    run: _Run = dataclasses.field(metadata={"static": True})
     result: int = dataclasses.field(metadata={"static": True})  # Which of its results this is.
 
     @classmethod
     def results_of(cls, eqn: JaxprEqn, operands: Sequence[PyTree]) -> list["Derived"]:
-        results, step = bind(eqn, [whole(x) for x in operands]), _Step(eqn)
-        return [cls(x, tuple(operands), step, i) for i, x in enumerate(results)]
+        results, this_run = bind(eqn, [whole(x) for x in operands]), _Run(eqn)
+        return [cls(x, tuple(operands), this_run, i) for i, x in enumerate(results)]
 
     @property
     def path(self) -> Path:
@@ -106,14 +106,14 @@ def rows_of(table: AnyTable, ids: Array, fetch: Callable[[Table], Array]) -> Arr
             return x.cast(found[x.path])
         if not isinstance(x, Derived):  # It may be a scalar, or the same for every row.
             return _take(x, ids) if jnp.shape(x)[:1] == (len(table.array),) else x
-        if x.step not in found:
-            eqn, (first, *others) = x.step.eqn, x.operands
-            found[x.step] = (
+        if x.run not in found:
+            eqn, (first, *others) = x.run.eqn, x.operands
+            found[x.run] = (
                 [with_rows_set(eqn, rows(first), ids, *others)]
                 if sets_rows(eqn)
                 else bind_on_rows(eqn, [rows(operand) for operand in x.operands], len(ids))
             )
-        return found[x.step][x.result]
+        return found[x.run][x.result]
 
     return rows(table)
 

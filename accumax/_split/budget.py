@@ -9,9 +9,11 @@ from jax.extend.core import JaxprEqn
 from accumax._jaxpr.interpreter import Program
 from accumax._split.draws import has_formula
 from accumax._split.graph import LINKS, Graph, Node, Value, at_line
-from accumax._split.kinds import Kinds, examples_in_a_block, labelled
-from accumax._split.plan import MustClose, Plan, Planner, Step, activation_bytes, work
+from accumax._split.kinds import Kinds, labelled
+from accumax._split.plan import Plan, activation_bytes, work
+from accumax._split.planner import MustClose, Planner
 from accumax._split.slicing import Cut, Microbatches
+from accumax._split.ways import examples_in_a_block
 from accumax._util.checks import format_bytes
 
 MAX_WHOLE_BYTES = 64 * 2**20  # What cannot be split simply runs whole, up to this much.
@@ -68,13 +70,13 @@ def _within_budget(
     activations = activation_bytes(kinds.cuts)
     small = small_bytes(seeds, activations, share)
     draw_whole(graph, kinds, small if folds_keys else math.inf)
-    unsplit = work(Step(x, False) for x in graph.nodes)
+    unsplit = work(graph.nodes)
     for runs_layers in (False, True):
         planner = Planner(graph, kinds, seeds, small, runs_layers)
         plan, cause = planner.plan() if planner.passes <= MAX_PASSES else None, None
         if plan is None:
             reason = f"would take {planner.passes} passes over the microbatches"
-        elif (times := sum(work(x.steps) for x in plan.stages) / max(unsplit, 1)) > MAX_WORK:
+        elif (times := plan.multiplications / max(unsplit, 1)) > MAX_WORK:
             reason = f"would take {times:.1f} times the multiplications"
         elif (kept := _kept_whole(plan, kinds)) > max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations):
             reason = f"would keep {format_bytes(kept)} of them whole"

@@ -1,38 +1,36 @@
 """A program as one flat graph, in which a value can be followed into and out of every loop and branch.
 
-Calls and custom rules are inlined. The body of a loop, a branch or a `shard_map` becomes a *scope* of the same graph,
-joined to the outside by *links*. A value inside a scope stands for its values on all trips, or on all devices.
+The body of a loop, a branch or a `shard_map` is a *scope* of the graph, joined to the outside by *links*. A value
+inside a scope stands for its values on all trips, or on all devices. Everything that rewrites a program after it has
+been differentiated works on this form. `building.py` makes it from a jaxpr, and `emitter.py` runs it.
 """
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Literal as OneOf
-from typing import NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, TypeAlias, TypeVar
 
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import NameStack
 
-from accumax._jaxpr.calls import (
-    CUSTOM_DERIVATIVES,
-    Call,
-    Scan,
-    bodies,
-    has_effect,
-    is_librarys,
-    name_of,
-    refs_of,
-    within,
-)
-from accumax._jaxpr.definitions import definition_of
-from accumax._jaxpr.interpreter import Atom, Program, type_of, users_line
-from accumax._jaxpr.primitives import PRIMITIVES, UNKNOWN, Role, Traits
+from accumax._jaxpr.calls import Scan, has_effect
+from accumax._jaxpr.interpreter import users_line
+from accumax._jaxpr.primitives import PRIMITIVES, UNKNOWN, Role, Traits, multiplications
 from accumax._util.trees import PyTree
 
-Construct: TypeAlias = OneOf["top", "scan", "while", "cond", "branch", "shard_map", "barrier", "split"]
+Item = TypeVar("Item")
+Construct: TypeAlias = Literal["top", "scan", "while", "cond", "branch", "shard_map", "barrier", "split"]
+
 LINKS = ("enter", "leave", "carry")
-"""The nodes that join a scope to the outside. A carry reads its start and its next value, and in a while loop the test
-too; it gives the value inside the body and the last one. What leaves a `cond` has an operand for each branch."""
+"""The nodes that join a scope to the outside.
+
+enter   brings a value in. A scan takes one slice of it on each trip. What is the same on every trip needs no link.
+leave   takes a value out. A scan stacks it, and for a `cond` the link has an operand for each branch.
+carry   reads its start and its next value, and in a while loop the test too. It gives the value inside the body, and
+        the last one.
+"""
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -45,9 +43,15 @@ class Scope:
 
     def __post_init__(self) -> None:
         self.path: tuple[Scope, ...] = (*self.parent.path, self) if self.parent else ()  # From the outermost.
-        self.trips: int = math.prod(x.options["length"] for x in (Scan.of(s.eqn) for s in self.path) if x)
-        self.controls: list[Value] = [x.index for x in self.path if x.index]
+        scan = Scan.of(self.eqn) if self.name == "scan" else None
+        self.length: int = scan.options["length"] if scan else 1
+        self.trips: int = math.prod(x.length for x in self.path)  # How often it runs, as far as that is known.
         self.is_control_flow: bool = any(x.name in ("scan", "while", "cond") for x in self.path)
+
+    @property
+    def controls(self) -> list["Value"]:
+        """The values that decide whether it runs."""
+        return [x.index for x in self.path if x.index]
 
 
 class Value:
@@ -58,38 +62,66 @@ class Value:
         self.shape: tuple[int, ...] = getattr(aval, "shape", ())
         self.size: int = math.prod(self.shape)
         self.nbytes: int = self.size * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
-        self.node: Node | None = None
+        self.node: Node | None = None  # None for an input or a constant.
         self.readers: list[Node] = []  # Once for each operand.
         self.outputs = 0  # How often the program returns it.
+
+    @property
+    def is_read_once(self) -> bool:
+        return len(self.readers) + self.outputs == 1
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    name: str  # Of a primitive, or of a link.
-    eqn: JaxprEqn  # For a link, that of its scope.
+    name: str  # Of a primitive or of a link; or "function" or "loop", if it has a `function`.
+    eqn: PyTree  # For a link, that of its scope. A node with a function may have none.
     operands: list[Value]
     results: list[Value]
     scope: Scope
-    number: int  # Nodes run in this order.
-    origin: JaxprEqn  # The equation that has the user's line: its own, or the call of the library function it is in.
-    name_stack: source_info_util.NameStack
+    origin: JaxprEqn | None  # The equation with the user's line: its own, or the call of the library function it is in.
+    name_stack: NameStack
     position: int = 0  # Of a link: among the operands, or the results, of its equation.
-    function: Callable[[Sequence[PyTree]], Sequence[PyTree]] | None = None  # Runs in place of the equation.
+    function: Callable[..., Sequence[PyTree]] | None = None  # Runs in place of the equation.
     has_own_derivative: bool = False  # It is part of a function with a `custom_jvp` or a `custom_vjp`.
     tie: "Node | None" = None  # The comparison that it is, or is a private copy for. See `ties.py`.
 
     def __post_init__(self) -> None:
+        self.number = 0  # Nodes run in this order.
         self.traits: Traits = PRIMITIVES.get(self.name, UNKNOWN)
         self.role: Role = self.traits.role
         self.is_in_table: bool = self.name in PRIMITIVES
-        self.has_effect: bool = self.name not in LINKS and not self.is_in_table and has_effect(self.eqn)
-
-    def with_new_results(self) -> Self:
-        """Give a copy of a node results of its own."""
-        self.results = [Value(x.type, x.scope) for x in self.results]
+        self.is_link: bool = self.name in LINKS
+        is_equation = not (self.is_link or self.function)
+        self.has_effect: bool = is_equation and not self.is_in_table and has_effect(self.eqn)
+        # The multiplications of its products and convolutions, on one trip of the scans that it is in.
+        may_multiply = self.role == "product" or (is_equation and not self.is_in_table)
+        self.work: int = multiplications(self.eqn) if may_multiply else 0
         for x in self.results:
             x.node = self
-        return self
+
+    @classmethod
+    def calling(
+        cls,
+        function: Callable[..., Sequence[PyTree]],
+        operands: Sequence[Value],
+        results: Sequence[Value],
+        scope: Scope,
+        like: "Node | None" = None,
+        name: Literal["function", "loop"] = "function",
+    ) -> "Node":
+        """Return a node that runs some JAX code on a list of its operands, at the line of the node that it is `like`.
+
+        The function of a *loop* also takes sums to add its results to, as `passes.Passes` does.
+        """
+        eqn, origin, name_stack = (like.eqn, like.origin, like.name_stack) if like else (None, None, NameStack())
+        return cls(name, eqn, list(operands), list(results), scope, origin, name_stack, function=function)
+
+    def copy(self, operands: Sequence[Value], scope: Scope | None = None) -> "Node":
+        """Return the same operation on other operands, with results of its own. A link cannot be copied alone."""
+        results = [Value(x.type, scope or x.scope) for x in self.results]
+        copy = dataclasses.replace(self, operands=list(operands), results=results, scope=scope or self.scope, tie=None)
+        copy.work = self.work
+        return copy
 
     @property
     def is_private(self) -> bool:
@@ -97,182 +129,82 @@ class Node:
         return self.tie is not None and self.tie is not self
 
     @property
-    def line(self) -> str:
-        return users_line(self.origin)
+    def is_view(self) -> bool:
+        return self.role == "view" or self.name == "enter"
 
     @property
-    def controls(self) -> list[Value]:
-        """The values that decide whether it runs."""
-        return self.scope.controls
+    def line(self) -> str:
+        return users_line(self.origin) if self.origin else ""
 
+    @property
+    def inputs(self) -> list[Value]:
+        """Its operands, and the values that decide whether it runs."""
+        return [*self.operands, *self.scope.controls]
 
-class _Place(NamedTuple):
-    scope: Scope
-    origin: JaxprEqn | None = None
-    name_stack: source_info_util.NameStack = source_info_util.NameStack()
-    has_own_derivative: bool = False
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """What is emitted for a node keeps its line, its named scopes and the settings that it was traced under."""
+        name_stack = source_info_util.current_name_stack() + self.name_stack
+        traceback = self.origin.source_info.traceback if self.origin else None
+        with (
+            source_info_util.user_context(traceback, name_stack=name_stack),
+            self.eqn.ctx.manager if self.eqn else contextlib.nullcontext(),
+        ):
+            yield
 
 
 class Graph:
-    """The live part of a program. The equations in `closed` stay single nodes, whatever they hold."""
+    """Nodes in an order in which they can run. Those that neither an output nor an effect needs are dropped."""
 
-    def __init__(self, program: Program, closed: Collection[JaxprEqn] = ()) -> None:
-        self._closed, self.top = closed, Scope()
-        self.nodes: list[Node] = []
-        self.inputs = [Value(type_of(x), self.top) for x in program.inputs]
-        self.outputs = self._inline(program, self.inputs, _Place(self.top))
-        self.prune()
-
-    def prune(self) -> None:
-        """Drop the nodes that nothing needs, and record the order of the others and who reads each value."""
-        live, pending = set[Node | None]([None]), [*(x.node for x in self.outputs), *self.effects]
-        while pending:
-            if (node := pending.pop()) not in live and node:
-                live.add(node)
-                pending += [x.node for x in (*node.operands, *node.controls)]
-        self.nodes = [x for x in self.nodes if x in live]
-        for x in (*self.inputs, *self.values, *self.outputs):
-            x.readers, x.outputs = [], 0
+    def __init__(self, top: Scope, inputs: Sequence[Value], nodes: Iterable[Node], outputs: Sequence[Value]) -> None:
+        self.top, self.inputs, self.outputs = top, list(inputs), list(outputs)
+        nodes = list(nodes)
+        self.effects = [x for x in nodes if x.has_effect]
+        needed = upstream([*outputs, *(x for node in self.effects for x in node.inputs)])
+        live = {*self.effects, *(x.node for x in needed)}
+        self.nodes = [x for x in nodes if x in live]
+        for value in (*self.inputs, *needed, *self.values):
+            value.readers, value.outputs = [], 0
         for number, node in enumerate(self.nodes):
             node.number = number
-            for x in node.operands:
-                x.readers.append(node)
-        for x in self.outputs:
-            x.outputs += 1
+            for value in node.operands:
+                value.readers.append(node)
+        for value in self.outputs:
+            value.outputs += 1
 
-    @property
-    def effects(self) -> list[Node]:
-        return [x for x in self.nodes if x.has_effect]
+    def with_nodes(self, nodes: Iterable[Node], outputs: Sequence[Value] | None = None) -> "Graph":
+        """Return the graph after a rewrite. The two share their values, so this one must not be used again."""
+        return Graph(self.top, self.inputs, nodes, self.outputs if outputs is None else outputs)
 
     @property
     def values(self) -> Iterator[Value]:
         return (x for node in self.nodes for x in node.results)
 
-    def _inline(self, program: Program, operands: Sequence[Value], at: _Place) -> list[Value]:
-        values = {var: Value(type_of(var), self.top, x) for var, x in program.constants.items()}
-        values |= dict(zip(program.inputs, operands, strict=True))
 
-        def read(atom: Atom) -> Value:
-            return Value(atom.aval, self.top, atom.val) if isinstance(atom, Literal) else values[atom]
-
-        for eqn in program.eqns:
-            here = at._replace(name_stack=at.name_stack + eqn.source_info.name_stack)
-            values.update(zip(eqn.outvars, self._equation(eqn, [read(x) for x in eqn.invars], here), strict=True))
-        return [read(x) for x in program.outputs]
-
-    def _equation(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
-        name, call = name_of(eqn), Call.of(eqn)
-        if name == "optimization_barrier":
-            return self._barrier(eqn, operands, [True] * len(operands), at)
-        if _is_rejection_sampler(eqn):
-            return self._primitive(eqn, operands, at, "random_poisson")
-        if name != "accumax_split" and (body := definition_of(eqn)):
-            if call:
-                operands = self._barrier(eqn, operands, call.held(len(operands)), at)
-            origin = at.origin or (eqn if is_librarys(eqn) or not bodies(eqn) else None)
-            has_own_derivative = at.has_own_derivative or name in CUSTOM_DERIVATIVES
-            return self._inline(body, operands, at._replace(origin=origin, has_own_derivative=has_own_derivative))
-        if name not in PRIMITIVES and eqn not in self._closed and bodies(eqn) and _can_open(eqn):
-            if (scan := Scan.of(eqn)) and scan.options["length"]:
-                return self._scan(eqn, scan, operands, at)
-            if name == "while":
-                return self._while(eqn, operands, at)
-            if name == "cond":
-                return self._cond(eqn, operands, at)
-            if name == "shard_map" or call:
-                return self._region(eqn, "split" if call else "shard_map", operands, at)
-        return self._primitive(eqn, operands, at)
-
-    def _primitive(self, eqn: JaxprEqn, operands: list[Value], at: _Place, name: str = "") -> list[Value]:
-        results = [Value(type_of(x), at.scope) for x in eqn.outvars]
-        return self._add(name or name_of(eqn), eqn, operands, results, at).results
-
-    def _add(
-        self, name: str, eqn: JaxprEqn, operands: list[Value], results: list[Value], at: _Place, position: int = 0
-    ) -> Node:
-        node = Node(name, eqn, operands, results, at.scope, len(self.nodes), at.origin or eqn, at.name_stack, position)
-        node.has_own_derivative = at.has_own_derivative
-        self.nodes.append(node)
-        for x in results:
-            x.node = node
-        return node
-
-    def _open(self, name: Construct, eqn: JaxprEqn, at: _Place, index: Value | None = None) -> _Place:
-        return at._replace(scope=Scope(name, eqn, at.scope, index))
-
-    def _enter(self, position: int, operand: Value, var: Var, inside: _Place) -> Value:
-        result = Value(type_of(var), inside.scope)
-        return self._add("enter", inside.scope.eqn, [operand], [result], inside, position).results[0]
-
-    def _leave(self, position: int, operands: Sequence[Value], inside: _Place) -> Value:
-        scope = inside.scope
-        result = Value(type_of(scope.eqn.outvars[position]), scope.parent or scope)
-        return self._add("leave", scope.eqn, list(operands), [result], inside, position).results[0]
-
-    def _carry(self, position: int, start: Value, var: Var, inside: _Place) -> Node:
-        scope = inside.scope
-        results = [Value(type_of(var), scope), Value(type_of(scope.eqn.outvars[position]), scope.parent or scope)]
-        return self._add("carry", scope.eqn, [start], results, inside, position)
-
-    def _barrier(self, eqn: JaxprEqn, operands: list[Value], held: Sequence[bool], at: _Place) -> list[Value]:
-        """Each operand gets a link of its own, so that a pass holds back only those that it needs."""
-        inside = self._open("barrier", eqn, at)
-        return [
-            self._add("enter", eqn, [x], [Value(x.type, at.scope)], inside).results[0] if is_held else x
-            for x, is_held in zip(operands, held, strict=True)
-        ]
-
-    def _scan(self, eqn: JaxprEqn, scan: Scan, operands: list[Value], at: _Place) -> list[Value]:
-        inside, variables = self._open("scan", eqn, at), scan.body.inputs
-        carries = [self._carry(n, operands[i], variables[i], inside) for n, i in enumerate(scan.carried)]
-        changing = {i: x.results[0] for i, x in zip(scan.carried, carries, strict=True)}
-        changing |= {i: self._enter(i, operands[i], variables[i], inside) for i in scan.scanned}
-        outputs = self._inline(scan.body, [changing.get(i, x) for i, x in enumerate(operands)], inside)
-        for carry, following in zip(carries, outputs, strict=False):
-            carry.operands.append(following)
-        stacked = [self._leave(i, [outputs[i]], inside) for i in range(len(carries), len(outputs))]
-        return [*(x.results[1] for x in carries), *stacked]
-
-    def _while(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
-        inside, test, body = self._open("while", eqn, at), *(Program.of(eqn.params[x]) for x in _WHILE)
-        first, start = eqn.params["cond_nconsts"], len(operands) - len(eqn.outvars)
-        variables = body.inputs[start - first :]
-        carries = [self._carry(n, x, variables[n], inside) for n, x in enumerate(operands[start:])]
-        current = [x.results[0] for x in carries]
-        goes_on = self._inline(test, [*operands[:first], *current], inside)
-        outputs = self._inline(body, [*operands[first:start], *current], inside)
-        for carry, following in zip(carries, outputs, strict=True):
-            carry.operands += [following, *goes_on]
-        return [x.results[1] for x in carries]
-
-    def _cond(self, eqn: JaxprEqn, operands: list[Value], at: _Place) -> list[Value]:
-        inside = self._open("cond", eqn, at, operands[0])
-        branches = [self._open("branch", eqn, inside) for _ in bodies(eqn)]
-        inside.scope.branches += [x.scope for x in branches]
-        outputs = [self._inline(body, operands[1:], x) for body, x in zip(bodies(eqn), branches, strict=True)]
-        return [self._leave(i, each, inside) for i, each in enumerate(zip(*outputs, strict=True))]
-
-    def _region(self, eqn: JaxprEqn, name: Construct, operands: list[Value], at: _Place) -> list[Value]:
-        inside, (body,) = self._open(name, eqn, at), bodies(eqn)
-        entered = [self._enter(i, x, body.inputs[i], inside) for i, x in enumerate(operands)]
-        return [self._leave(i, [x], inside) for i, x in enumerate(self._inline(body, entered, inside))]
+def extracted(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """Return a copy of some nodes as a graph of their own, with no scopes. Their links only hand a value on."""
+    top = Scope()
+    copies = {x: Value(x.type, top) for x in inputs}
+    copied: list[Node] = []
+    for node in nodes:
+        operands = [copies.setdefault(x, Value(x.type, top, x.constant)) for x in node.operands]
+        if not node.is_link:
+            copied.append(node.copy(operands, top))
+        copies.update(zip(node.results, operands[:1] if node.is_link else copied[-1].results, strict=True))
+    return Graph(top, [copies[x] for x in inputs], copied, [copies[x] for x in outputs])
 
 
-_WHILE = ("cond_jaxpr", "body_jaxpr")
+def units_of(nodes: Iterable[Node], scope: Scope) -> Mapping[Node | Scope, list[Node]]:
+    """Group the nodes in a scope as they run: each of its own by itself, and those of an inner scope together."""
+    units: dict[Node | Scope, list[Node]] = {}
+    for node in nodes:
+        inner = node.scope.path[len(scope.path) :]
+        units.setdefault(inner[0] if inner else node, []).append(node)
+    return units
 
 
-def _can_open(eqn: JaxprEqn) -> bool:
-    """A body is run in pieces. An effect can be one of them, unless it returns something or the trips are unknown."""
-    if not has_effect(eqn) and not any(name_of(x) == "new_ref" for x in within(eqn)):
-        return True
-    inner = [x for x in within(eqn) if has_effect(x) or refs_of(x)]
-    return not any(name_of(x) == "while" or refs_of(x) or (x.outvars and not bodies(x)) for x in inner)
-
-
-def _is_rejection_sampler(eqn: JaxprEqn) -> bool:
-    """Recognise `jax.random.poisson` for a single key, where it is a loop that runs until every element is drawn."""
-    is_poisson = is_librarys(eqn) and eqn.params["name"] == "_poisson" and not type_of(eqn.invars[0]).shape
-    return is_poisson and any(name_of(x) == "while" for x in within(eqn))
+def unique(items: Iterable[Item]) -> list[Item]:
+    return list(dict.fromkeys(items))
 
 
 def downstream(sources: Collection[Value]) -> set[Value]:
@@ -290,7 +222,7 @@ def upstream(targets: Collection[Value], stop: Collection[Value] = ()) -> set[Va
     found, pending = set(targets), list(targets)
     while pending:
         if (value := pending.pop()) not in stop and value.node:
-            new = {*value.node.operands, *value.node.controls} - found
+            new = set(value.node.inputs) - found
             found |= new
             pending += new
     return found

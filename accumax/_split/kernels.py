@@ -28,7 +28,7 @@ def _grid_groups(eqn: JaxprEqn) -> Iterator[tuple[int, Group]]:
         return
     for axis, length in enumerate(mapping.grid):
         uses = [_use(block, axis, length) for block in mapping.block_mappings]
-        places = [None if x == "other" else x for x in uses]
+        places = [x if isinstance(x, Factor) else None for x in uses]
         results = places[mapping.num_inputs :]
         operands = [None] * (len(eqn.invars) - mapping.num_inputs) + places[: mapping.num_inputs]
         picks_every_result = "other" not in uses and None not in results and len(results) == len(eqn.outvars)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from accumax._jaxpr.interpreter import READS_VALUES
-from accumax._split.primitive import Split, split_call
+from accumax._split.split_call import Split, split_call
 from accumax._util.checks import check_function, optional_bytes, optional_count
 from accumax._util.trees import Argument, PyTree, find_nodes, is_array, is_instance_of
 
@@ -102,7 +102,7 @@ def microbatch(
         @functools.wraps(fun, updated=())
         def split_fun(*args: Argument, **kwargs: Argument) -> PyTree:
             found = [_locate(fun, place, args, kwargs) for place in places]
-            return split_by_arguments(fun, args, kwargs, dict(zip(found, axes, strict=True)), split)
+            return _split_by_arguments(fun, args, kwargs, dict(zip(found, axes, strict=True)), split)
 
         return split_fun
 
@@ -133,7 +133,7 @@ def _locate(
     )
 
 
-def split_by_arguments(
+def _split_by_arguments(
     fun: Callable[..., PyTree],
     args: Sequence[Argument],
     kwargs: Mapping[str, Argument],

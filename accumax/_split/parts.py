@@ -1,6 +1,6 @@
 """Running one equation on a microbatch: most as they are, some with other sizes, and a few by a formula."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ from accumax._jaxpr.interpreter import as_shape, bind
 from accumax._split.draws import bits_of_part, has_formula
 from accumax._split.graph import Node
 from accumax._split.kernels import kernel_settings
-from accumax._split.kinds import Kind, Way
 from accumax._split.slicing import Cut, Microbatch, spread_along
+from accumax._split.ways import Kind, Way
 from accumax._util.dtypes import is_narrow, wide, widen
 from accumax._util.trees import PyTree
+from accumax._util.xla import as_factor
 
 
 def bind_part(node: Node, way: Way, operands: Sequence[Array], microbatch: Microbatch) -> Sequence[Array]:
@@ -47,18 +48,26 @@ def as_term(x: Array) -> Array:
 def _wide_terms(node: Node, way: Way, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
     """Run an equation that gives terms, such that none is rounded to half precision on the way."""
     settings, result = eqn.params, as_shape(node.results[0].type)
-    if node.role == "product" or node.name == "convert_element_type":
-        name = "preferred_element_type" if node.role == "product" else "new_dtype"
-        return bind(eqn.replace(params={**settings, name: wide(result.dtype)}) if is_narrow(result) else eqn, operands)
+    if node.role == "product" and is_narrow(result):
+        return bind(_with(eqn, preferred_element_type=wide(result.dtype)), list(map(as_factor, operands)))
+    if node.role == "product":
+        return bind(eqn, operands)
+    if node.name == "convert_element_type":
+        return bind(_with(eqn, new_dtype=wide(result.dtype)) if is_narrow(result) else eqn, operands)
     if not node.traits.linear:  # A loop or a kernel has its dtypes built in, and rounds no more than it does unsplit.
-        return [as_term(x) if kind == "sum" else x for x, kind in zip(_narrowed(node, eqn, operands), way.results)]
+        results = zip(_narrowed(node, eqn, operands), way.results, strict=True)
+        return [as_term(x) if kind == "sum" else x for x, kind in results]
     operands = list(map(as_term, operands))
     if node.name in _SCATTERS and is_narrow(result):  # Its equation holds an addition for the old dtype.
         options = {
             name: settings[name] for name in ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
         }
         return [_SCATTERS[node.name](*operands, **options)]
-    return bind(eqn.replace(params={**settings, "out_dtype": None}) if settings.get("out_dtype") else eqn, operands)
+    return bind(_with(eqn, out_dtype=None) if settings.get("out_dtype") else eqn, operands)
+
+
+def _with(eqn: JaxprEqn, **changes: PyTree) -> JaxprEqn:
+    return eqn.replace(params={**eqn.params, **changes})
 
 
 def _narrowed(node: Node, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
@@ -67,7 +76,7 @@ def _narrowed(node: Node, eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[
     return bind(eqn, [jnp.astype(x, own.type.dtype) if is_narrow(as_shape(own.type)) else x for x, own in pairs])
 
 
-_SCATTERS = {"scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
+_SCATTERS: dict[str, Callable[..., Array]] = {"scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
 
 
 def _counting_in_the_part(
@@ -94,13 +103,13 @@ def _across_diagonal(eqn: JaxprEqn, column: int, axis: int) -> JaxprEqn:
 
     collapsed = tuple(sorted(swapped(collapsed)))
     numbers = type(numbers)(window, collapsed, swapped(indexed), swapped(operand_batching), indices_batching)
-    return eqn.replace(params={**eqn.params, "dimension_numbers": numbers})
+    return _with(eqn, dimension_numbers=numbers)
 
 
 def resized(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -> JaxprEqn:
     """Return an equation with the sizes in its parameters changed, for arrays of these shapes."""
     changes = _sizes(eqn, operands, results)
-    return eqn.replace(params={**eqn.params, **changes}) if changes else eqn
+    return _with(eqn, **changes) if changes else eqn
 
 
 def _sizes(eqn: JaxprEqn, operands: Sequence[Shape], results: Sequence[Shape]) -> Mapping[str, PyTree]:

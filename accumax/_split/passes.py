@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from accumax._jaxpr.interpreter import Program, as_shape, run, shape_of, trace
-from accumax._jaxpr.sinks import add_outputs
-from accumax._split.emitter import Emitter, Expand
-from accumax._split.graph import Node, Value
-from accumax._split.kinds import Kind, Way
+from accumax._jaxpr.interpreter import Program, as_shape, shape_of, trace
+from accumax._split.emitter import Emitter
+from accumax._split.graph import Value
 from accumax._split.long_sums import additions_in_a_row, scan_sums
-from accumax._split.plan import Plan, Stage
+from accumax._split.plan import Plan, Stage, is_pass
+from accumax._split.sinks import NO_SUMS, Sums
 from accumax._split.slicing import Cut, Microbatch, Microbatches, Outputs
+from accumax._split.ways import Kind
 from accumax._util.dtypes import is_inexact, wide
 from accumax._util.rounding import seed_of
 from accumax._util.sharding import in_memory_of, match_type, mesh_of, on_current_mesh, on_own_mesh, zeros_of
@@ -27,90 +27,89 @@ from accumax._util.trees import PyTree
 from accumax._util.xla import own_zeros, tied_to
 
 
-class Runner(NamedTuple):
-    """How plans are run."""
+class Finish(Protocol):
+    """Runs the program of one stage, after the rewrites that are left for it."""
 
-    expand: Expand  # Runs a split that is nested in the program.
-    refine: Callable[[Program], Program] | None = None  # Is applied to the body of each stage.
-    # An outer pass will move its own sums into the loops of this one, which must then be plain for it to read.
-    is_inner: bool = False
+    @property
+    def does_nothing_inside(self) -> bool: ...
 
-    def run(
-        self, plan: Plan, args: Sequence[PyTree], microbatches: Microbatches, sums: Mapping[int, Sum]
-    ) -> list[PyTree]:
-        """Return the outputs of a program. One that has a sum at its position is added to it, and that returned."""
-        outputs, stored = plan.graph.outputs, dict(zip(plan.graph.inputs, args, strict=True))
-        # A pass adds its terms straight into such a sum, if nothing else needs their own total.
-        summed = {x for stage in plan.stages for x, kind in stage.stores.items() if kind == "sum"}
-        given = {x: sums[i] for i in sums if (x := outputs[i]) in summed and x.outputs == 1 and not x.readers}
-        for time, stage in enumerate(plan.stages):
+    def __call__(self, program: Program, args: Sequence[PyTree], sums: Sums = NO_SUMS) -> list[PyTree]: ...
+
+
+class Passes(NamedTuple):
+    """A plan as a function, from the inputs of its graph to the outputs."""
+
+    plan: Plan
+    microbatches: Microbatches
+    finish: Finish
+
+    def __call__(self, args: Sequence[PyTree], sums: Sums = NO_SUMS) -> list[PyTree]:
+        """An output that has a sum at its position is added to it, and that total returned."""
+        graph, given = self.plan.graph, self._given(sums)
+        stored = dict(zip(graph.inputs, args, strict=True))
+        for number, stage in enumerate(self.plan.stages):
             read = [stored[x] for x in stage.reads]
-            found = self._pass(stage, plan.ways, read, microbatches, given) if time % 2 else self._whole(stage, read)
+            found = self._pass(stage, read, given, sums.repeats) if is_pass(number) else self._whole(stage, read)
             stored.update(zip(stage.stores, found, strict=True))
-        results = [stored.get(x, x.constant) for x in outputs]
-        return [sums[i].plus(x) if i in sums and outputs[i] not in given else x for i, x in enumerate(results)]
+        others = Sums({i: x for i, x in sums.of.items() if graph.outputs[i] not in given})
+        return others.added([stored.get(x, x.constant) for x in graph.outputs])
+
+    def _given(self, sums: Sums) -> dict[Value, Sum]:
+        """Return the sums that a pass adds its terms straight into, since nothing else needs their own total."""
+        summed = {x for stage in self.plan.stages for x, kind in stage.stores.items() if kind == "sum"}
+        outputs = {self.plan.graph.outputs[i]: x for i, x in sums.of.items()}
+
+        def suits(value: Value) -> bool:
+            return sums.repeats == 1 or sums.suit(self.microbatches.number, value.size)
+
+        return {value: x for value, x in outputs.items() if value in summed and value.is_read_once and suits(value)}
 
     def _whole(self, stage: Stage, read: Sequence[PyTree]) -> list[PyTree]:
-        results = Emitter(stage, {}, self.expand, None).results
-        return run(self.refine(trace(results, read).program), read) if self.refine else results(read)
+        results = Emitter(stage, {}).results
+        return results(read) if self.finish.does_nothing_inside else self.finish(trace(results, read).program, read)
 
-    def _body(self, stage: Stage, ways: Mapping[Node, Way], read: Sequence[PyTree], size: int, runs: int) -> Program:
+    def _body(self, stage: Stage, read: Sequence[PyTree], size: int) -> Program:
         """Return a program from a microbatch's number and start, and what the pass reads, to what it stores."""
 
         def results(number: Array, start: Array, read: Sequence[PyTree]) -> list[PyTree]:
-            found = Emitter(stage, ways, self.expand, Microbatch(number, start, size, runs)).results(read)
+            microbatch = Microbatch(number, start, size, self.microbatches.runs)
+            found = Emitter(stage, self.plan.ways, microbatch).results(read)
             pairs = zip(found, stage.stores.values(), strict=True)
             return [x if isinstance(kind, Cut) else on_current_mesh(x) for x, kind in pairs]
 
-        program = trace(results, *jnp.arange(2, dtype=jnp.int32), read).program
-        return self.refine(program) if self.refine else program
+        counter = jax.ShapeDtypeStruct((), jnp.int32)
+        return trace(results, counter, counter, read).program
 
-    def _pass(
-        self,
-        stage: Stage,
-        ways: Mapping[Node, Way],
-        read: Sequence[PyTree],
-        microbatches: Microbatches,
-        given: Mapping[Value, Sum],
-    ) -> list[PyTree]:
+    def _pass(self, stage: Stage, read: Sequence[PyTree], given: Mapping[Value, Sum], repeats: int) -> list[PyTree]:
         if not stage.stores:
             return []
-        bodies = {size: self._body(stage, ways, read, size, microbatches.runs) for size in microbatches.sizes()}
+        microbatches = self.microbatches
+        bodies = {size: self._body(stage, read, size) for size in microbatches.sizes()}
         types = map(shape_of, bodies[microbatches.first.size].outputs)
         stores = [
-            _Gathered.of(x, kind, like)
-            if isinstance(kind, Cut)
-            else _Combined(x, kind, like, given.get(x), self.is_inner)
-            for (x, kind), like in zip(stage.stores.items(), types, strict=True)
+            _Gathered.of(value, kind, like) if isinstance(kind, Cut) else _Combined(value, kind, like, given.get(value))
+            for (value, kind), like in zip(stage.stores.items(), types, strict=True)
         ]
+        repeats = additions_in_a_row(microbatches) * (1 if given.keys().isdisjoint(stage.stores) else repeats)
+        # A barrier cannot take an array from a region in which JAX treats the explicit axes as automatic.
         explicit = set(jax.sharding.get_abstract_mesh().explicit_axes)
-        weights = {
-            i: read[i]
-            for i, x in enumerate(stage.reads)
-            if x in stage.recomputed_from and explicit <= set(mesh_of(read[i]).explicit_axes)
-        }
-
-        repeats = additions_in_a_row(microbatches)
+        recomputed_from = {i: read[i] for i, x in enumerate(stage.reads) if x in stage.recomputed_from}
+        weights = {i: x for i, x in recomputed_from.items() if explicit <= set(mesh_of(x).explicit_axes)}
 
         def body(totals: list[Array], microbatch: Microbatch) -> tuple[list[Array], Outputs]:
             sums = {i: found for i, x in enumerate(stores) if (found := x.as_sum(totals[i], microbatch))}
             tied = tied_to(weights, microbatch.number)
-            args = [*map(jnp.int32, microbatch[:2]), *(tied.get(i, x) for i, x in enumerate(read))]
-            program = bodies[microbatch.size]
-            outputs = run_and_add(program, args, sums) if self.is_inner else add_outputs(program, args, sums, repeats)
+            counters = jnp.int32(microbatch.number), jnp.int32(microbatch.start)
+            args = [*counters, *(tied.get(i, x) for i, x in enumerate(read))]
+            outputs = self.finish(bodies[microbatch.size], args, Sums(sums, repeats))
             totals = [x.joined(total, new, microbatch) for x, total, new in zip(stores, totals, outputs, strict=True)]
             return totals, Outputs()
 
         is_sum = [kind == "sum" for kind in stage.stores.values()]
         totals, _ = scan_sums(microbatches, body, [x.start() for x in stores], is_sum)
-        # The loop works in the device's memory, since XLA cannot be trusted with slices of an array on the host.
         finished = [x.finished(total) for x, total in zip(stores, totals, strict=True)]
+        # The loop works in the device's memory, since XLA cannot be trusted with slices of an array on the host.
         return [in_memory_of(x, value.type) for x, value in zip(finished, stage.stores, strict=True)]
-
-
-def run_and_add(program: Program, args: Sequence[PyTree], sums: Mapping[int, Sum]) -> list[PyTree]:
-    """Return what `add_outputs` does, but with each addition left where it is."""
-    return [sums[i].plus(x) if i in sums else x for i, x in enumerate(run(program, args))]
 
 
 class _Gathered(NamedTuple):
@@ -147,10 +146,8 @@ class _Combined(NamedTuple):
     kind: Kind
     term: jax.ShapeDtypeStruct
     given: Sum | None  # The caller's sum, which it is added to.
-    is_inner: bool
 
     def start(self) -> Array:
-        # With the mesh of its terms in its type, an outer sink sees that it is a plain sum of them.
         with on_own_mesh(self.term):
             return self.given.total if self.given else self._neutral(self.term)
 
@@ -160,7 +157,7 @@ class _Combined(NamedTuple):
         if term.sharding and term.sharding.spec.unreduced:  # Each device adds up its own terms.
             return jnp.zeros(term.shape, wide(term.dtype), out_sharding=term.sharding)
         zeros = zeros_for_sum(term)
-        return zeros if self.is_inner or not is_inexact(term) else own_zeros(zeros, jnp.zeros((), jnp.float32))
+        return own_zeros(zeros, jnp.zeros((), jnp.float32)) if is_inexact(term) else zeros
 
     def as_sum(self, total: Array, microbatch: Microbatch) -> Sum | None:
         if self.given:

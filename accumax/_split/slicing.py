@@ -98,10 +98,6 @@ class Microbatch(NamedTuple):
         own = self.start * cut.inner + jnp.arange(self.size // self.runs * cut.inner, dtype=jnp.int32)
         return (jnp.arange(cut.outer, dtype=jnp.int32)[:, None] * (length // cut.outer) + own).ravel()
 
-    def own(self, key: PyTree) -> PyTree:
-        """Return this microbatch's own key, or tree of keys."""
-        return jax.tree.map(lambda x: jax.random.fold_in(x, self.number), key)
-
 
 def spread_along(vector: Array, axis: int, shape: tuple[int, ...], like: PyTree) -> Array:
     """Broadcast a vector along the other axes of a part, which is sharded as the whole is."""
@@ -133,16 +129,20 @@ class Microbatches(NamedTuple):
         """Plan for arrays with these axes of examples. Each device along explicit axes gets at least one of them."""
         if not arrays or size is None:
             return cls(0, 1, 1)
-        devices = math.lcm(*(device_count(mesh_of(x), as_axes(typed_spec(x)[axis])) for x, axis in arrays))
+        explicit = math.lcm(*(device_count(mesh_of(x), as_axes(typed_spec(x)[axis])) for x, axis in arrays))
         automatic = max(device_count(mesh_of(x), mesh_of(x).auto_axes) for x, _ in arrays)
-        return cls.in_runs(arrays[0][0].shape[arrays[0][1]], max(size - size % devices, devices), devices * automatic)
+        (first, axis), size = arrays[0], max(size - size % explicit, explicit)
+        return cls.in_runs(first.shape[axis], size, explicit * automatic)
 
     @classmethod
     def in_runs(cls, examples: int, size: int, devices: int) -> "Microbatches":
-        size, runs = min(size, examples), math.gcd(devices, examples) if examples else 1
+        if not examples:
+            return cls(0, 1, 1)
+        size, runs = min(size, examples), math.gcd(devices, examples)
         if size < runs:
             runs = math.gcd(runs, size)
-        return cls(examples, -(-examples // (size - size % runs)) if examples else 1, runs)
+        size -= size % runs  # A microbatch takes as many examples from one run as from another.
+        return cls(examples, math.ceil(examples / size), runs)
 
     def in_blocks_of(self, block: int) -> "Microbatches":
         """Count blocks of this many consecutive examples as one. A microbatch has at least one from each run."""
@@ -150,7 +150,8 @@ class Microbatches(NamedTuple):
 
     @property
     def first(self) -> Microbatch:
-        return Microbatch(0, 0, -(-self.examples // self.runs // self.number) * self.runs, self.runs)
+        from_each_run = math.ceil(self.examples // self.runs / self.number)
+        return Microbatch(0, 0, from_each_run * self.runs, self.runs)
 
     def sizes(self) -> dict[int, int]:
         """Return how many microbatches there are of each size."""

@@ -8,7 +8,6 @@ So such a comparison gets private copies of the nodes that lead from `x` to its 
 a *tie*. No pass stores a private value for a later one, so both operands always come from the same `x`.
 """
 
-import dataclasses
 from collections.abc import Collection
 
 import jax.numpy as jnp
@@ -23,13 +22,10 @@ def with_ties(graph: Graph) -> Graph:
     """Give each such comparison its private copies."""
     nodes: list[Node] = []
     for node in graph.nodes:
-        if node.name in _COMPARISONS and jnp.issubdtype(node.operands[0].type.dtype, jnp.floating):
+        if node.name in _COMPARISONS and not node.tie and jnp.issubdtype(node.operands[0].type.dtype, jnp.floating):
             nodes += _private_copies(node)
         nodes.append(node)
-    if len(nodes) > len(graph.nodes):
-        graph.nodes = nodes
-        graph.prune()
-    return graph
+    return graph.with_nodes(nodes) if len(nodes) > len(graph.nodes) else graph
 
 
 def _private_copies(comparison: Node) -> list[Node]:
@@ -42,8 +38,8 @@ def _private_copies(comparison: Node) -> list[Node]:
         if value in shared or not (node := value.node) or not _leads_to(value, shared, left | right):
             return value
         if node not in copies:
-            copy = dataclasses.replace(node, operands=list(map(private, node.operands)), tie=comparison)
-            copies[node] = copy.with_new_results()
+            copies[node] = node.copy(list(map(private, node.operands)))
+            copies[node].tie = comparison
         return copies[node].results[node.results.index(value)]
 
     if shared:

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from accumax._grad.aux_metrics import reduction_at
 from accumax._grad.batch_grad import BatchGrad, GradientFunction
 from accumax._grad.call import GradCall, GradFn, GradInfo, Window, window_ahead
+from accumax._grad.destination import Destination
 from accumax._grad.gradient import gradient
 from accumax._grad.refusals import refuse_unweighted_window
-from accumax._grad.summing import Destination
 from accumax._sparse.gradients import Gradients, refuse_overwritten
 from accumax._util.checks import check_function, checked_transform
 from accumax._util.protocol import states_that, traits_of
@@ -173,13 +173,13 @@ def take_step(
 
     grads, info = gradient(call, destination)
     grads, model = operands(grads, info) if operands else (grads, call.model)
-    extras = _with_info(extras, info, state, None if options.exact else options.aux_reduction)
+    extras = _with_info(extras, info, state, None if options.calling.is_exact else options.aux_reduction)
     if window is None or destination.window is None:
         return *_apply(tx, grads, state, model, extras), info
 
     params = trainable(model)
     grads = Gradients(grads, params)
-    opened = window.add(grads, state, extras, added=destination.window, shared_weight=bool(options.axes))
+    opened = window.add(grads, state, extras, shared_weight=bool(options.axes))
     with jax.named_scope("accumax.window_sum"):
         after = window.close(opened, Applying(params, state))[1]
     return as_model(after.params, model), after.state, info

@@ -15,11 +15,10 @@ from jax.extend.core import JaxprEqn
 from accumax._grad.batch_grad import GradientFunction
 from accumax._grad.call import GradCall, GradFn, GradInfo
 from accumax._grad.chunked import as_plain_call
-from accumax._grad.devices import pass_keys
+from accumax._grad.destination import Destination
 from accumax._grad.examples import Examples, spread_weights
 from accumax._grad.gradient import gradient
 from accumax._grad.loss import Loss
-from accumax._grad.summing import Destination
 from accumax._jaxpr.calls import bind_through, name_of
 from accumax._jaxpr.flow import NOTHING, Facts, Flow
 from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
@@ -137,13 +136,12 @@ class _WholeBatch:
         loss = Loss(call, *flatten_named(jax.tree.map(jnp.asarray, trainable(call.model))), tables={})
         examples = Examples.of(call.batch, call.weights)
         if selection is not None:  # It is not made anew, since rounding might change it between two close losses.
-            is_masked = call.options.coupled or not call.options.exact
+            is_masked = not call.options.reads_loss
             examples = (examples.masked if is_masked else examples.chosen)(selection.indices, selection.valid)
         self.paths: list[Path] = list(loss.trained)
 
         def mean_loss(trained: list[Array]) -> tuple[Array, PyTree]:
-            key = pass_keys(call.key, dataclasses.replace(call.options, axes=()))[1]
-            key = key if call.options.exact else Microbatch(0, 0, examples.size, 1).own(key)
+            key = call.options.calling.key_of(Microbatch(0, 0, examples.size, 1), call.options.keys(call.key)[1])
             losses, aux, _ = loss(dict(zip(self.paths, trained, strict=True)), examples.batch, key, call.state)
             weights = spread_weights(examples.weights, losses)
             return average(weighted(losses, weights).sum(), weights.sum()), aux
@@ -207,7 +205,7 @@ def _percent(share: float) -> str:
 
 def _causes(call: GradCall) -> Iterator[str]:
     options = call.options
-    if not options.exact:
+    if not options.calling.is_exact:
         yield (
             "With exact=False each microbatch is a batch of its own. That differs where the examples meet, as in "
             "BatchNorm, where mean_over does not count what the loss divides by, and in the masks of dropout."

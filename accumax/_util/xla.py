@@ -6,7 +6,8 @@ for an H100, by `make test-h100`.
 """
 
 import contextlib
-from collections.abc import Mapping
+import contextvars
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import jax
@@ -79,6 +80,19 @@ def add_rows(total: Array, ids: Array, rows: Array) -> Array:
     return lax.platform_dependent(
         total, cpu=in_place, default=lambda x: x + behind_barrier(in_place(jnp.zeros_like(x)))
     )
+
+
+platforms: contextvars.ContextVar[Collection[str]] = contextvars.ContextVar("platforms")
+"""Those that a split call is being lowered for."""
+
+
+def as_factor(x: Array) -> Array:
+    """Return an operand for a product that is to give float32.
+
+    An accelerator multiplies half precision and adds in float32 by itself. XLA's CPU back end compiles such a product
+    too, but for some shapes it then cannot run it.
+    """
+    return widen(x) if "cpu" in platforms.get([jax.default_backend()]) else x
 
 
 def kept_as_loop(trips: int) -> contextlib.AbstractContextManager[None]:

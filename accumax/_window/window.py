@@ -1,7 +1,7 @@
 """The window: add a gradient, close if it is time, and make the next state."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from accumax._jaxpr.run_if import run_if
-from accumax._sparse.gradients import Gradient, Gradients, refuse_overwritten
+from accumax._sparse.gradients import FilledSum, Gradient, Gradients, refuse_overwritten
 from accumax._sparse.row_sparse import RowSparse, is_sparse, map_values, sum_over_devices
 from accumax._util.checks import check_count, is_traced, known, refuse_near_misses
 from accumax._util.dtypes import is_narrow, scalar_dtype
@@ -73,7 +73,6 @@ class OpenWindow(NamedTuple):
 
     sums: Accumulators
     tally: AnyTally
-    added: Collection[Path]  # The sums that the backward pass has added into.
     grads: Gradients
     extras: Extras  # Of this call.
 
@@ -145,22 +144,11 @@ class Accumulation(WindowUpdate):
         return each(sums) if self.gate == "select" or not sums else run_if(needed, each, sums)
 
     def add(
-        self,
-        grads: Gradients,
-        state: AccumulateState,
-        extras: Extras,
-        *,
-        added: Collection[Path] = (),
-        shared_weight: bool = False,
+        self, grads: Gradients, state: AccumulateState, extras: Extras, *, shared_weight: bool = False
     ) -> OpenWindow:
-        """Add a call's gradient to the window.
+        """Add a call's gradient to the window. A `FilledSum` is one of the `open_sums`, which has it already.
 
-        Args:
-            grads: The gradient. At the paths `added` it is one of the `open_sums`, which has the gradient in it.
-            state: The state before this call.
-            extras: The keywords of this call.
-            added: See `grads`.
-            shared_weight: The weight, value and metrics are those of all devices together, so one device counts them.
+        With `shared_weight`, the weight, value and metrics are those of all devices, so only one device counts them.
         """
         replicas, extra = self.storage.replicas, extras.given
         refuse_near_misses("accumulate", extra, (*_KEYWORDS, *["metrics"] * bool(self.metrics)))
@@ -177,11 +165,11 @@ class Accumulation(WindowUpdate):
         )
         tally = replicas.each(lambda tally: count_batch(tally, batch), state.tally)
         for leaf in grads:
-            if isinstance(old := sums.get(leaf.path), DenseSum) and leaf.path in added:
-                sums[leaf.path] = old.holding(leaf.grad)
+            if isinstance(old := sums.get(leaf.path), DenseSum) and isinstance(leaf.grad, FilledSum):
+                sums[leaf.path] = old.holding(leaf.grad.total)
             elif old is not None:
                 sums[leaf.path] = old.add(leaf, batch.scale, rounding_seed(state))
-        return OpenWindow(sums, replicas.on_first(tally, state.tally) if shared_weight else tally, added, grads, extras)
+        return OpenWindow(sums, replicas.on_first(tally, state.tally) if shared_weight else tally, grads, extras)
 
     def close(self, window: OpenWindow, use: Use) -> tuple[Updates, Use]:
         """Run the inner optimizer if the window is full or flushed, and return the next state."""
@@ -222,9 +210,8 @@ class Accumulation(WindowUpdate):
 
         divisor = self._divisor(window.tally, closes)
         means = {path: x.divided(divisor) for path, x in window.sums.items()}
-        in_place = {
-            path: x for path, x in window.sums.items() if path in window.added and not is_narrow(jax.tree.leaves(x)[0])
-        }
+        filled = [path for path, grad, _ in window.grads if isinstance(grad, FilledSum) and not is_narrow(grad.total)]
+        in_place = {path: window.sums[path] for path in filled}
         means |= self._pass_over(in_place, closes, lambda x: x.divided(divisor))
         return gated(closes & _has_work(window, window.tally, inner.state), run, means, inner, self.gate)
 

@@ -117,7 +117,7 @@ def test_a_loss_may_branch_on_a_value_outside_jit():
 
 
 def layers(w, x):
-    return lax.scan(jax.checkpoint(lambda y, row: (jnp.tanh(y @ w + row), None)), x + w[jnp.arange(len(x)) * 0], w)[
+    return lax.scan(jax.checkpoint(lambda y, row: (jnp.tanh(y @ w + row), None)), x + w[jnp.zeros(len(x), int)], w)[
         0
     ].sum(axis=1)
 

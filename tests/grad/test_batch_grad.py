@@ -189,7 +189,7 @@ def test_scratch_follows_the_pieces_not_the_batch(select):
 @pytest.mark.parametrize(
     ("loss_fn", "options", "call", "message"),
     [
-        (lambda w, x: (w * x).mean(), {"select": hardest(1)}, {}, "per-example"),
+        (lambda w, x: (w * x).mean(), {}, {"weights": jnp.ones(4)}, "per-example"),
         (linear, {}, {"select_key": jax.random.key(0)}, "select_key= does nothing"),
         (linear, {"exact": "no"}, {}, "exact='no'"),
         (lambda w, x: (w * x, x), {}, {}, "has_aux=False"),

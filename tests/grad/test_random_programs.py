@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import accumax
-from accumax._jaxpr import sinks
+from accumax._split import sinks
 from tests.grad.programs import Program, pick
 from tests.helpers import AS_USERS_COMPILE, dense
 

@@ -224,6 +224,27 @@ def test_a_window_reads_a_loss_whose_labels_come_after_the_batch():
         in_a_window(batch_grad(lambda w, x, mask: loss_fn(w, x, mask) / len(x)), 0.5, *args)
 
 
+@pytest.mark.parametrize("options", [{}, {"microbatch_size": 2, "remat": True, "sparse": "table"}], ids=str)
+def test_a_windowed_step_traces_its_loss_twice(options):
+    lengths, tx, params = [], accumax.accumulate(SGD, 2), {"table": jnp.ones(5), "w": 0.5}
+
+    def loss_fn(params, batch):
+        lengths.append(len(batch["x"]))
+        return masked_mean(jax.nn.relu(params["w"] * params["table"][batch["mask"].sum(1, keepdims=True)]), batch)
+
+    jax.jit(make_step(batch_grad(loss_fn, **options), tx)).lower(params, tx.init(params), MASKED)
+    assert lengths == [8, 16]
+
+
+def test_a_backward_rule_may_close_over_the_batch():
+    def loss_fn(w, batch):
+        masked_cotangent = jax.custom_vjp(lambda x: x)
+        masked_cotangent.defvjp(lambda x: (x, None), lambda _, g: (g * batch["mask"],))
+        return masked_cotangent(w * batch["x"]).mean()
+
+    assert_close(in_a_window(batch_grad(loss_fn, microbatch_size=2), 0.5, MASKED)[0], jax.grad(loss_fn)(0.5, MASKED))
+
+
 def test_a_window_reads_a_loss_that_takes_only_one_size():
     loss_fn = lambda w, x: (w * x).reshape(4, 2, 2).mean()
     assert_close(in_a_window(batch_grad(loss_fn), 0.5, MASKED["x"])[0], MASKED["x"].mean())
@@ -308,8 +329,8 @@ def test_batch_norm_takes_the_statistics_of_its_call_and_the_rest_is_read(is_mas
     grads = jnp.array([jax.grad(loss_fn, has_aux=True)(0.5, x, state)[0] for x in halves])
     found = in_a_window(batch_grad(loss_fn, has_state=True), 0.5, MASKED, state=state)[0]
     assert_close(found, jnp.average(grads, weights=jnp.array(list(map(count, halves)))))
+    spread = functools.partial(loss_fn, end=lambda w, batch: batch["x"].std())
     with pytest.raises(ValueError, match="meet at"):
-        spread = functools.partial(loss_fn, end=lambda w, batch: batch["x"].std())
         in_a_window(batch_grad(spread, has_state=True), 0.5, MASKED, state=state)
 
 

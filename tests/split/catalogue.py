@@ -64,9 +64,8 @@ def in_turn(fn):
 
 WRITTEN_OUT = [
     *(
-        lambda key, x, name=name: getattr(x.at[index], name)(x[index])
+        lambda key, x, name=name: getattr(x.at[LABELS], name)(x[LABELS])
         for name in ("set", "add", "subtract", "multiply", "max", "min")
-        for index in [LABELS]
     ),
     *(lambda key, x, name=name: getattr(x.at[ROWS, LABELS], name)(x[:, 0]) for name in ("set", "add", "max")),
     *(lambda key, x, f=f: f(x, axis=(0, 2)) for f in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.any, jnp.all)),
@@ -104,7 +103,6 @@ WRITTEN_OUT = [
     lambda key, x: lax.linalg.ormqr(x, x[..., 0], x),
     lambda key, x: lax.linalg.qr(x, pivoting=True),
     lambda key, x: lax.linalg.lu_pivots_to_permutation(x, 6),
-    lambda key, x: x + lax.stage(np.ones(x.shape, x.dtype)),
     lambda key, x: scaled_dot(x),
     lambda key, x: jax.image.resize(x, (4, 9, 3), "cubic"),
     lambda key, x: scipy.ndimage.map_coordinates(x[0], [x, x], 1),

@@ -13,9 +13,7 @@ from accumax._jaxpr.axes import cudnn_attention
 from accumax._jaxpr.calls import equations
 from accumax._jaxpr.interpreter import trace
 from accumax._split import budget
-from accumax._split.emitter import rerun
-from accumax._split.graph import Graph
-from accumax._split.primitive import expand
+from benchmarks.work import as_lowered
 from tests.helpers import assert_close, normal
 
 
@@ -71,7 +69,7 @@ def test_cudnn_attention_is_lowered_for_a_microbatch(monkeypatch):
     monkeypatch.setitem(module, "is_cuda_compute_capability_equal", lambda version: version == "9.0")
     whole = loss_of(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True, implementation="cudnn"))
     args = jnp.zeros((4, 192), jnp.bfloat16), jnp.zeros((12, 128, 4), jnp.bfloat16)
-    expanded = rerun(Graph(trace(accumax.microbatch(whole, 1, 2), *args).program), expand)
+    expanded = as_lowered(accumax.microbatch(whole, 1, 2), *args)
     calls = [eqn for eqn in equations(expanded) if "dot_product_attention" in eqn.primitive.name]
     assert [eqn.invars[0].aval.shape for eqn in calls] == [(2, 128, 1, 64)] * 2
 

@@ -19,10 +19,12 @@ from accumax._jaxpr import axes
 from accumax._jaxpr.axes import Factor
 from accumax._jaxpr.interpreter import Program, as_shape, bind
 from accumax._jaxpr.primitives import PRIMITIVES, groups
-from accumax._split.graph import LINKS, Graph, Node
+from accumax._split.building import graph_of
+from accumax._split.graph import LINKS, Node
 from accumax._split.kinds import Kinds
-from accumax._split.passes import Runner
-from accumax._split.plan import Plan, Stage, Step
+from accumax._split.passes import Passes
+from accumax._split.plan import Plan, Stage, Task
+from accumax._split.rewrite import Rewrite
 from accumax._split.slicing import Cut, Microbatches
 from accumax._util.sharding import match_type, vary
 from tests.split import catalogue
@@ -32,7 +34,7 @@ NO_RULE = {
         call closed_call composite cond custom_jvp_call custom_jvp_call_jaxpr custom_lin custom_linear_solve
         custom_vjp_call eval_jaxpr jit optimization_barrier remat2 scan shard_map while
     """,
-    "It has no array with an axis to cut": "after_all axis_index create_token dce_sink empty2 platform_index zeros_like",
+    "It has no axis to cut": "after_all axis_index create_token dce_sink empty2 platform_index zeros_like",
     "It takes a single matrix": "cholesky_update",
     "Its numbers depend on the shape of the whole draw": "rng_bit_generator rng_uniform",
     "The sizes of its groups count rows of the whole batch": "ragged_all_to_all ragged_dot_general",
@@ -46,6 +48,7 @@ NO_RULE = {
 NOT_RUN = {
     "dot_product_attention_fwd_wrapper": "It needs cuDNN. test_kernels.py lowers it.",
     "dot_product_attention_bwd_wrapper": "It needs cuDNN. test_kernels.py lowers it.",
+    "stage": "It is the identity on a constant, and tracing folds it away.",
     "pbroadcast": "XLA's CPU back end does not have it.",
 }
 
@@ -130,7 +133,7 @@ def harvest():
     for world in WORLDS:
         found, seen = {}, set()
         with world.mesh():
-            for node in (node for program in world.programs() for node in Graph(program).nodes):
+            for node in (node for program in world.programs() for node in graph_of(program).nodes):
                 if node.name in LINKS or node.eqn in seen:
                     continue
                 seen.add(node.eqn)
@@ -183,16 +186,16 @@ def in_parts(case, operands, as_tiles):
     eqn, args = case.node.eqn.replace(invars=inputs, outvars=outputs), typed(case, operands)
     constants = {inputs[1]: operands[1]} if case.group.column is not None else {}
     args = [x for var, x in zip(inputs, args, strict=True) if var not in constants]
-    graph = Graph(Program([x for x in inputs if x not in constants], [eqn], outputs, constants))
+    graph = graph_of(Program([x for x in inputs if x not in constants], [eqn], outputs, constants))
     (node,) = graph.nodes
     slot, factor = list(case.factors.items())[-1 if as_tiles else 0]
     kinds = Kinds(graph, {[*node.operands, *node.results][slot]: Cut(*factor)})
     way = kinds.ways[node]
-    stage = Stage({Step(node, True)}, dict.fromkeys(graph.inputs), dict(zip(node.results, way.results, strict=True)))
+    stage = Stage({Task(node, True)}, dict.fromkeys(graph.inputs), dict(zip(node.results, way.results, strict=True)))
     plan = Plan(graph, kinds.ways, [Stage(), stage])
     assert [*way.operands, *way.results][slot] == Cut(*factor), case
     size = -(-case.length // 2) if as_tiles else 1
-    return Runner(None, is_inner=as_tiles).run(plan, args, Microbatches.in_runs(case.length, size, 1), {})
+    return Passes(plan, Microbatches.in_runs(case.length, size, 1), Rewrite())(args)
 
 
 def whole(case, operands):

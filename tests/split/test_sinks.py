@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from accumax import accumulate, batch_grad, make_step
-from accumax._jaxpr import sinks
+from accumax._split import sinks
 from tests.helpers import assert_close, normal, through_a_step
 
 HALF = jnp.bfloat16

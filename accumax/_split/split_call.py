@@ -7,31 +7,31 @@ program, with its custom rules, and gets another split call. So the backward pas
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters import ad, batching, mlir
 
-from accumax._jaxpr.calls import Call, bind_through, bodies, equations, has_effect, name_of, refs_of
+from accumax._jaxpr.calls import CallPrimitive, Rebind, bind_through, bodies, equations, has_effect, name_of, refs_of
 from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace, type_of, users_line
-from accumax._jaxpr.sinks import add_outputs
-from accumax._split.budget import choose_plan
-from accumax._split.emitter import rerun
-from accumax._split.graph import Graph
-from accumax._split.passes import Runner, run_and_add
-from accumax._split.slicing import Microbatches
-from accumax._split.tiles import in_tiles
+from accumax._split.rewrite import Rewrite, uses_refs
+from accumax._split.sinks import NO_SUMS, Sums
 from accumax._util.checks import is_traced
 from accumax._util.dtypes import dtype_of, is_inexact
 from accumax._util.sums import Sum
 from accumax._util.trees import PyTree, TreeDef, is_array
+from accumax._util.xla import platforms
 
 
-class _SplitPrimitive(Primitive):
+class _SplitPrimitive(CallPrimitive):
+    def rebinder(self, eqn: JaxprEqn) -> Rebind | None:
+        split: Split = eqn.params["split"]
+        return split.call if split.sums is None else None
+
     def bind(self, *args: PyTree, **params: PyTree) -> PyTree:
         # `checkify` passes over a primitive that it does not know, unless that has a parameter named `call_jaxpr`. New
         # versions of JAX then refuse it, and older ones bind it with a function in that parameter's place.
@@ -44,27 +44,28 @@ class _SplitPrimitive(Primitive):
 
 
 split_p = _SplitPrimitive("accumax_split")
-split_p.multiple_results = True
 _INDICES = (np.bool_, np.int32, np.int64)
 _KNOWN = 2**20  # Integer constants up to this size stay in the program, where indices that count can be seen.
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class Split(Rewrite):
     """The settings of a split call."""
 
-    axes: tuple[int | None, ...]  # For each operand, its axis of examples.
-    size: int | None
-    max_array_bytes: int | None = None
     sums: TreeDef = None  # Of the list of `Sum`s that the first outputs are added to. The last operands are its leaves.
-    is_differentiated: bool = False  # The call and its derivative must draw the same random numbers.
     has_effects: bool = True  # A derivative recomputes the function, but must not print a second time.
 
-    def __call__(self, fn: Callable[[Sequence[PyTree]], PyTree], operands: Sequence[PyTree]) -> PyTree:
+    def call(self, fn: Callable[[Sequence[PyTree]], PyTree], operands: Sequence[PyTree]) -> PyTree:
         """Return `fn(operands)`, as a split call."""
         batch = {i: operands[i] for i, axis in enumerate(self.axes) if axis is not None and is_array(operands[i])}
         jaxpr, as_results = _stage(lambda batch: fn([batch.get(i, x) for i, x in enumerate(operands)]), batch)
-        return as_results(_bind(jaxpr, batch, dataclasses.replace(self, axes=tuple(self.axes[i] for i in batch)), ()))
+        split = dataclasses.replace(self, axes=tuple(self.axes[i] for i in batch))
+        return as_results(_bind(jaxpr, batch, split, ()))
+
+    def __call__(self, program: Program, args: Sequence[PyTree], sums: Sums = NO_SUMS) -> list[PyTree]:
+        if not self.has_effects:
+            program = trace(functools.partial(run, program, rule=_without_effects), args).program
+        return super().__call__(program, args, sums)
 
 
 class UsesRefs(ValueError):
@@ -74,7 +75,7 @@ class UsesRefs(ValueError):
 def split_call(fn: Callable[[PyTree], PyTree], batch: PyTree, split: Split, sums: Sequence[Sum] = ()) -> PyTree:
     """Return `fn(batch)`, as a split call. Its first arrays are added to the `sums`, and give way to the totals."""
     jaxpr, as_results = _stage(fn, batch)
-    if _uses_refs(Program.of(jaxpr)):
+    if uses_refs(Program.of(jaxpr)):
         raise UsesRefs(
             "The function reads or writes a jax.Ref, and a split would change the order of that. Pass the array in and "
             "return its new value, or use the ref outside accumax.microbatch."
@@ -122,41 +123,6 @@ class _Output:
     """Marks a leaf of a result that the program computes."""
 
 
-def expand(
-    program: Program,
-    args: Sequence[PyTree],
-    split: Split,
-    sums: Mapping[int, Sum] | None = None,
-    *,
-    is_inner: bool = False,
-) -> Sequence[PyTree]:
-    """Return the outputs of a program, computed in microbatches and in tiles."""
-    sums, nested = sums or {}, functools.partial(expand, is_inner=True)
-    runner = Runner(nested, is_inner=is_inner)
-    if split.max_array_bytes is not None:
-        runner = runner._replace(refine=functools.partial(in_tiles, limit=split.max_array_bytes, expand=nested))
-    if not split.has_effects:
-        program = trace(lambda *args: run(program, args, _without_effects), *args).program
-    if _uses_refs(program):  # The backward rule of a `custom_vjp` may.
-        return run_and_add(program, args, sums)
-    axes = {i: axis for i, axis in enumerate(split.axes) if axis is not None}
-    microbatches = Microbatches.along([(args[i], axis) for i, axis in axes.items()], split.size)
-    if microbatches.number > 1:
-        merges_terms, folds_keys = bool(sums or runner.refine), not split.is_differentiated
-        if chosen := choose_plan(program, axes, microbatches, merges_terms=merges_terms, folds_keys=folds_keys):
-            return runner.run(chosen[0], args, chosen[1], sums)
-    if sums and any(eqn.primitive is split_p for eqn in equations(program)):
-        program = rerun(Graph(program), nested)  # The sinks can enter the loops of a nested split, but not its call.
-    if runner.refine:
-        program = runner.refine(program)
-    return add_outputs(program, args, sums) if sums else run(program, args)
-
-
-def _uses_refs(program: Program) -> bool:
-    """Return whether a program reads or writes a ref outside its loops, whose order the graph does not record."""
-    return any(refs_of(eqn) or ((call := Call.of(eqn)) and _uses_refs(call.body)) for eqn in program.eqns)
-
-
 def _without_effects(eqn: JaxprEqn, operands: Sequence[PyTree]) -> Sequence[PyTree]:
     """The rule that drops each effect which returns nothing, such as a print."""
     if not has_effect(eqn) or refs_of(eqn):
@@ -170,23 +136,24 @@ def _refuse_effects_with_results(program: Program) -> None:
         if has_effect(eqn) and eqn.outvars and not (bodies(eqn) or refs_of(eqn)):
             raise ValueError(
                 f"A gradient taken outside accumax.microbatch or accumax.chunked would run the {name_of(eqn)} at "
-                f"{users_line(eqn) or 'an unknown line'} twice, and might get two results. Take the gradient inside, as "
-                "in accumax.microbatch(jax.grad(fun), ...), or pass that result in as an argument."
+                f"{users_line(eqn) or 'an unknown line'} twice, and might get two results. Take the gradient inside, "
+                "as in accumax.microbatch(jax.grad(fun), ...), or pass that result in as an argument."
             )
 
 
-def _apart(operands: Sequence[PyTree], split: Split) -> tuple[Sequence[PyTree], dict[int, Sum]]:
+def _apart(operands: Sequence[PyTree], split: Split) -> tuple[Sequence[PyTree], Sums]:
     """Return the arguments of the program, and the sums."""
     count = len(split.axes)
-    return operands[:count], {} if split.sums is None else dict(enumerate(split.sums.unflatten(operands[count:])))
+    sums = [] if split.sums is None else split.sums.unflatten(operands[count:])
+    return operands[:count], Sums(dict(enumerate(sums)))
 
 
-def _expanded(*operands: PyTree, call_jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
+def expanded(*operands: PyTree, call_jaxpr: ClosedJaxpr, split: Split) -> Sequence[PyTree]:
     args, sums = _apart(operands, split)
     limit = "" if split.max_array_bytes is None else f"/accumax.max_array_bytes_{split.max_array_bytes}"
     # `fit_size` reads which remedies are in use from this name.
     with jax.named_scope(f"accumax.microbatch{limit}"), _own_settings(program := Program.of(call_jaxpr)):
-        return expand(program, args, split, sums)
+        return split(program, args, sums)
 
 
 @contextlib.contextmanager
@@ -198,14 +165,22 @@ def _own_settings(program: Program) -> Iterator[None]:
         yield
 
 
+def _lower(context: mlir.LoweringRuleContext, *operands: PyTree, **settings: PyTree) -> PyTree:
+    token = platforms.set(context.platforms or context.module_context.platforms)
+    try:
+        return mlir.lower_fun(expanded, multiple_results=True)(context, *operands, **settings)
+    finally:
+        platforms.reset(token)
+
+
 def _unsplit(operands: Sequence[PyTree], call_jaxpr: ClosedJaxpr, split: Split) -> list[PyTree]:
     """Return what the primitive computes, as plain JAX that any transformation understands."""
     args, sums = _apart(operands, split)
-    return run_and_add(Program.of(call_jaxpr), args, sums)
+    return sums.added(run(Program.of(call_jaxpr), args))
 
 
 def _types(*operands: PyTree, call_jaxpr: ClosedJaxpr, split: Split) -> tuple[list[PyTree], PyTree]:
-    sums = _apart(operands, split)[1]
+    sums = _apart(operands, split)[1].of
     return [sums[i].total if i in sums else x for i, x in enumerate(call_jaxpr.out_avals)], call_jaxpr.effects
 
 
@@ -224,7 +199,7 @@ def _jvp(
 
         return jax.linearize(of_moving, {i: primals[i] for i in moving})[1](moving)
 
-    found = dataclasses.replace(split, has_effects=False)(derivative, primals)
+    found = dataclasses.replace(split, has_effects=False).call(derivative, primals)
     zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, [found.get(i, zero) for i, zero in enumerate(zeros)]
 
@@ -241,7 +216,7 @@ def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call_jaxpr: Clos
 
         return jax.linear_transpose(of_linear, linear)(given)[0]
 
-    found = split(pullback, operands)
+    found = split.call(pullback, operands)
     return [found.get(i) for i in range(len(operands))]
 
 
@@ -266,12 +241,12 @@ def _batch(
         axis if axis is None or dim is None else axis + (dim <= axis)
         for axis, dim in zip(split.axes, dims, strict=False)
     ]
-    return dataclasses.replace(split, axes=tuple(axes))(mapped, list(operands)), [0] * len(call_jaxpr.out_avals)
+    return dataclasses.replace(split, axes=tuple(axes)).call(mapped, list(operands)), [0] * len(call_jaxpr.out_avals)
 
 
-split_p.def_impl(lambda *operands, **settings: jax.jit(functools.partial(_expanded, **settings))(*operands))
+split_p.def_impl(lambda *operands, **settings: jax.jit(functools.partial(expanded, **settings))(*operands))
 split_p.def_effectful_abstract_eval(_types)
-mlir.register_lowering(split_p, mlir.lower_fun(_expanded, multiple_results=True), cacheable=False)
+mlir.register_lowering(split_p, _lower, cacheable=False)
 ad.primitive_jvps[split_p] = _jvp
 ad.primitive_transposes[split_p] = _transpose
 batching.fancy_primitive_batchers[split_p] = _batch
@@ -281,5 +256,5 @@ batching.fancy_primitive_batchers[split_p] = _batch
 # takes or returns one is expanded then.
 vars(split_p).update(
     is_high=lambda *types, call_jaxpr, split: any(x.is_high for x in (*types, *call_jaxpr.out_avals)),
-    to_lojax=_expanded,
+    to_lojax=expanded,
 )
