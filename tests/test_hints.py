@@ -12,9 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 import accumax
 from accumax import accumulate, batch_grad, make_step
-from benchmarks import training
+from benchmarks import h100_target, layouts, training, transformer
+from benchmarks.harness import peak_bytes
 from benchmarks.hlo import Program
-from tests.helpers import ADAMW, ON_A_GPU, bytes_a_parameter, compiled, on_a_cpu, scratch, stepper
+from tests.helpers import ADAMW, DEVICE, ON_A_GPU, bytes_a_parameter, compiled, on_a_cpu, scratch, stepper
 
 pytestmark = pytest.mark.counts
 
@@ -131,3 +132,12 @@ def test_pass_over():
     step = accumax.make_step(accumax.batch_grad(loss), tx)
     program = Program(compiled(step, layers, tx.init(layers), jnp.ones((2, 64)), donate=(0, 1)))
     assert not [x for x in program.on_every_call("fusion", "copy") if x.elements >= layers.size]
+
+
+@pytest.mark.skipif(DEVICE != "h100", reason="this takes eight GPUs")
+def test_in_usual_layout():
+    """Under ZeRO-1, each stacked sum would be transposed into a second buffer."""
+    layout, params = layouts.LAYOUTS["ZeRO-1"], transformer.shapes(8, 1024, vocabulary=128)
+    way = training.fused(training.own_adamw(), 1, transformer.mean_loss, axis_name="data")
+    program = layouts.compile_step(way, layout, h100_target.mesh_of(layout.sizes(8)), params, 16, 8)
+    assert peak_bytes(program) / transformer.size(params) < 10

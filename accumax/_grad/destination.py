@@ -16,7 +16,7 @@ from accumax._util.dtypes import is_inexact, storage_dtype
 from accumax._util.per_tensor import find_tables
 from accumax._util.sharding import in_memory_of, typed_spec, vary, varying_axes
 from accumax._util.trees import Path, PyTree, arrays_of, flatten_named, is_absent
-from accumax._util.xla import own_zeros
+from accumax._util.xla import in_usual_layout, own_zeros
 
 
 @jax.tree_util.register_dataclass
@@ -61,7 +61,7 @@ class Destination:
         axes = call.options.axes
         if self.window is None:
             totals = {path: x if is_sparse(x) else x.astype(storage_dtype(self.dtype, x)) for path, x in totals.items()}
-            return sum_over_devices(totals, axes) if axes else totals
+            return jax.tree.map(in_usual_layout, sum_over_devices(totals, axes)) if axes else totals
         if not axes:
             return totals
         # Inside the user's own `shard_map`, the sums have an axis over devices and a gradient has none.

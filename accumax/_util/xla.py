@@ -13,6 +13,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
@@ -93,6 +94,18 @@ def as_factor(x: Array) -> Array:
     too, but for some shapes it then cannot run it.
     """
     return widen(x) if "cpu" in platforms.get([jax.default_backend()]) else x
+
+
+def in_usual_layout(x: Array) -> Array:
+    """Return a sum that has been reduced over devices, with its elements in the order in which it was added up.
+
+    Under ZeRO-1 the optimizer slices it, and on a GPU XLA wants the sliced axis outermost in memory. It would transpose
+    each whole sum into a second buffer before the all-reduce. With the layout fixed, it transposes only the slices.
+    """
+    if x.ndim < 2:
+        return x
+    layout = Layout(major_to_minor=tuple(range(x.ndim)))
+    return lax.platform_dependent(x, cuda=lambda x: with_layout_constraint(x, layout), default=lambda x: x)
 
 
 def kept_as_loop(trips: int) -> contextlib.AbstractContextManager[None]:
