@@ -13,7 +13,7 @@ export XLA_PYTHON_CLIENT_PREALLOCATE = false
 unexport PYTHONDONTWRITEBYTECODE
 OLDEST = $(shell grep -oE '"(jax|optax|flax)>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
 
-.PHONY: example test test-h100 test-oldest lint docs check-wheel bench bench-h100
+.PHONY: example test test-h100 test-oldest lint docs check-wheel bench bench-h100 bench-models
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/retrieval.py $(ARGS)
@@ -51,6 +51,10 @@ bench: $(VENV)/installed-benchmarks
 bench-h100: $(VENV)-h100/installed-h100
 	JAX_PLATFORMS=cpu $(VENV)-h100/bin/python -m benchmarks --h100 $(ARGS)
 
+# Other people's models pin old packages, and three of them would bring in TensorFlow or a cloud's clients.
+bench-models: $(VENV)-models/installed-models
+	JAX_PLATFORMS=cpu $(VENV)-models/bin/python -m benchmarks $(or $(SUITES),models) $(ARGS)
+
 define install
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]" $(PINS)
@@ -62,3 +66,8 @@ $(VENV)/installed-%: pyproject.toml
 
 $(VENV)-h100/installed-%: pyproject.toml
 	$(install)
+
+$(VENV)-models/installed-%: pyproject.toml
+	$(install)
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --no-deps \
+		keras-hub==0.32.0 google-tunix==0.1.7 qwix==0.1.10

@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 
 import accumax
-from accumax._jaxpr.interpreter import Program
-from accumax._jaxpr.primitives import multiplications
 from benchmarks import h100_target
 from benchmarks.harness import Row, Table, Tree, peak_bytes, sized
 from benchmarks.unrolled_models import ResNet, Transformer, UNet, Wrap
+from benchmarks.work import multiplications
 
 MODELS: dict[str, tuple[Callable[[Wrap], nn.Module], jax.ShapeDtypeStruct]] = {
     "transformer with dropout, 16 x 1,024 tokens": (
@@ -34,16 +32,12 @@ def cost(model: nn.Module, batch: jax.ShapeDtypeStruct, remat: bool) -> tuple[fl
         return jnp.square(y.astype(jnp.float32)).mean(), state
 
     def gradient(params: Tree, x: Array, key: Array, state: Tree) -> Tree:
-        grad_fn = accumax.batch_grad(loss_fn, mean_over="examples", has_state=True, remat=remat)
+        grad_fn = accumax.batch_grad(loss_fn, has_state=True, remat=remat)
         return grad_fn(params, x, key=key, state=state)
 
     state = jax.eval_shape(model.init, key := jax.random.key(0), batch)
     args = state.pop("params"), batch, key, state
-    traced = jax.make_jaxpr(gradient)(*args)
-    used, _ = dce_jaxpr(getattr(traced, "jaxpr", traced), [True] * len(traced.outvars))
-    return peak_bytes(h100_target.compile_for_one(gradient, *args)) / 2**30, sum(
-        map(multiplications, Program.of(used).eqns)
-    )
+    return peak_bytes(h100_target.compile_for_one(gradient, *args)) / 2**30, multiplications(gradient, *args)
 
 
 def run() -> Iterator[Table]:

@@ -17,6 +17,7 @@ from benchmarks.harness import TINY, Table
 SUITES = ["splitting", "accumulation", "steps", "gradients", "mining", "optimizers", "compilation", "sparse", "tables"]
 SUITES += ["growth", "one_card", "ragged", "devices", "quality", "selection"]
 H100_SUITES = ["h100", "h100_memory", "h100_language_model", "h100_remat", "h100_devices"]
+MODEL_SUITES = ["models"]  # These need the packages of `make bench-models`.
 # The manual leaves out these columns, and the tables whose titles start so. A run prints them all.
 MINOR_COLUMNS = ("spread ms", "compile s", "in all", "kernels outside loops", "largest constant", "copies", "loops")
 MINOR_COLUMNS += ("GFLOP", "calls", "compiles", "peak over by hand")
@@ -80,7 +81,7 @@ def write_docs(results: dict[str, list[Table]]) -> None:
 
 
 def main() -> None:
-    known = [*SUITES, *H100_SUITES]
+    known = [*SUITES, *H100_SUITES, *MODEL_SUITES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(known)} (default: all but those for an H100)")
     parser.add_argument("--json", type=Path, help="also write the tables to this file")

@@ -39,6 +39,9 @@ AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expen
 if DEVICE == "cpu" and jax.__version_info__ < (0, 11):
     AS_USERS_COMPILE["xla_cpu_use_fusion_emitters"] = True
 
+# By default a CPU schedules all recomputation first, which undoes any checkpoint in unrolled code.
+AS_FOR_REMAT = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if DEVICE == "cpu" else {}
+
 
 def crossed(**axes):
     """Parametrize with every value of the first two axes together, and the values of the others in turn."""

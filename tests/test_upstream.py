@@ -74,7 +74,7 @@ def test_remat_of_a_layer_with_a_kernel_or_an_effect_takes_the_memory_of_a_check
 
 @pytest.mark.parametrize("size", [None, 2])
 def test_parameters_in_host_memory(size):
-    on_host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    on_host = jnp.zeros(()).sharding.with_memory_kind("pinned_host")
     loss = lambda w, x: jnp.sin(x @ jax.device_put(w, jax.memory.Space.Device)).mean()
     w, x = jax.device_put(TABLE, on_host), normal(0, 4, 12)
     assert_close(jax.jit(batch_grad(loss, microbatch_size=size))(w, x)[0], jax.jit(jax.grad(loss))(w, x))

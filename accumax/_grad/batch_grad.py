@@ -13,6 +13,7 @@ from accumax._grad.calling import calling_for
 from accumax._grad.destination import Destination
 from accumax._grad.gradient import gradient
 from accumax._mining.selectors import Selector, check_selector
+from accumax._split.microbatch import checked_remat
 from accumax._util.checks import check_choice, check_function, optional_bytes, optional_count
 from accumax._util.dtypes import check_sum_dtype
 from accumax._util.per_tensor import Mask
@@ -102,8 +103,6 @@ def batch_grad(
     check_function("loss_fn", loss_fn, "loss_fn(params, batch, *args)")
     microbatch_size = optional_count("microbatch_size", microbatch_size)
     check_sum_dtype(accumulator_dtype)
-    if not isinstance(remat, bool):
-        raise TypeError(f"remat={remat!r} is not a bool. Pass True; for a policy, use jax.checkpoint in the model.")
     check_choice("exact", exact, (True, False))
     if select is not None:
         check_selector(select)
@@ -138,7 +137,7 @@ def batch_grad(
             coupled=coupled,
             calling=calling_for(exact),
             max_array_bytes=optional_bytes("max_array_bytes", max_array_bytes),
-            remat=remat,
+            remat=checked_remat(remat),
             accumulator_dtype=accumulator_dtype,
         )
     )

@@ -93,10 +93,10 @@ class Calls:
             return fn(batch, weights)
 
         given, size, limit = (part.batch, part.weights), self.split_size, self.options.max_array_bytes
-        if sums or size or limit:
+        if sums or size or limit or self.options.remat:
             with contextlib.suppress(*READS_VALUES, UsesRefs):  # Such a loss is called whole.
                 axes = (0 if size else None,) * len(jax.tree.leaves(given))
-                return split_call(of_shown, given, Split(axes, size, limit), sums)
+                return split_call(of_shown, given, Split(axes, size, limit, self.options.remat), sums)
         result = of_shown(given)
         if not sums:
             return result

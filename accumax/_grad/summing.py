@@ -17,7 +17,6 @@ from accumax._grad.loss import Arrays, Result
 from accumax._grad.study import Study
 from accumax._grad.weighted_metrics import weighted_metrics
 from accumax._grad.weights import Weights
-from accumax._jaxpr.remat import with_checkpoints
 from accumax._sparse.gradients import weighted_rows
 from accumax._sparse.lookups import WithOffsets, row_gradients
 from accumax._sparse.row_sparse import RowSparse
@@ -98,8 +97,6 @@ class Summing:
 
         def backward(batch: PyTree, own_weights: Array | None) -> _Backward:
             def result_of(dense: Arrays, tables: Arrays) -> Result:
-                if calls.options.remat:
-                    return with_checkpoints(lambda trained: calls.loss(trained, batch, *streams), dense | tables)
                 return calls.loss(dense | tables, batch, *streams)
 
             def losses_of(dense: Arrays, offsets: PyTree) -> tuple[Array, tuple[Result, PyTree]]:

@@ -47,9 +47,10 @@ def _if_known(eqn: JaxprEqn, impl: Callable[..., PyTree]) -> Program | None:
         program = _traced(eqn, lambda *operands: impl(*operands, **eqn.params))
     except Exception:  # It needs real arrays, as a call into a library does.
         return None
-    is_known = all(name_of(x) in PRIMITIVES or bodies(x) or "_prim" in x.params for x in equations(program))
-    calls_itself = any(name_of(x) == name_of(eqn) for x in equations(program))
-    return program if is_known and not calls_itself else None
+    inside = list(equations(program))
+    if any(name_of(x) == name_of(eqn) for x in inside):
+        return None
+    return program if all(name_of(x) in PRIMITIVES or bodies(x) or definition_of(x) for x in inside) else None
 
 
 def _one_by_one(eqn: JaxprEqn, arrays: Sequence[jax.Array]) -> list[jax.Array]:

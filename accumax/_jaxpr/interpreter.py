@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.tree_util import Partial
 
-from accumax._util.checks import is_users_file
+from accumax._util.checks import is_framework_file, is_users_file
 from accumax._util.trees import PyTree, TreeDef
 
 Atom: TypeAlias = Var | Literal
@@ -130,3 +130,10 @@ def users_line(eqn: JaxprEqn) -> str:
     """Return the innermost line that led to an equation and is in no installed package, or "" if there is none."""
     frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
     return next((f"{x.file_name}:{x.line_num}" for x in frames if is_users_file(x.file_name)), "")
+
+
+def described_line(eqn: JaxprEqn) -> str:
+    """Return the user's line of an equation, and the line of the library that it is in, if it is in one."""
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    innermost = next((f"{x.file_name}:{x.line_num}" for x in frames if not is_framework_file(x.file_name)), "")
+    return ", by way of ".join(filter(None, dict.fromkeys([users_line(eqn), innermost])))

@@ -1,51 +1,66 @@
-"""Choosing a plan that is worth running, and refusing a program for which there is none."""
+"""Choosing a plan that is worth running, or finding what stands in the way of one."""
 
 import collections
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.interpreter import Program
 from accumax._split.draws import has_formula
-from accumax._split.graph import LINKS, Graph, Node, Value, at_line
+from accumax._split.graph import Graph, Node, Value, downstream
 from accumax._split.kinds import Kinds, labelled
+from accumax._split.obstacles import MAX_WHOLE_BYTES, Obstacle, activations_among
 from accumax._split.plan import Plan, activation_bytes, work
 from accumax._split.planner import MustClose, Planner
 from accumax._split.slicing import Cut, Microbatches
 from accumax._split.ways import examples_in_a_block
 from accumax._util.checks import format_bytes
 
-MAX_WHOLE_BYTES = 64 * 2**20  # What cannot be split simply runs whole, up to this much.
-MAX_WHOLE_SHARE = 1 / 4  # And beyond that, up to this share of the unsplit activations.
+MAX_WHOLE_SHARE = 1 / 4  # Beyond `MAX_WHOLE_BYTES`, so much of the unsplit activations may stay whole.
 MAX_WORK = 3  # Times the multiplications of the unsplit program.
 MAX_PASSES = 24  # Each is compiled by itself.
 
 
+class Choice(NamedTuple):
+    plan: Plan | None  # None to run the program whole.
+    microbatches: Microbatches
+    obstacle: Obstacle | None  # Why little or nothing is saved, if there is much to save.
+
+
+@dataclasses.dataclass
+class _Closed:
+    """The loops that must run whole, since the examples meet on each of their trips."""
+
+    loops: set[JaxprEqn] = dataclasses.field(default_factory=set)
+    meeting: Node | None = None
+    hidden: int = 0  # The bytes of the activations inside them, which the graph then no longer shows.
+
+    def add(self, found: MustClose, kinds: Kinds) -> None:
+        self.loops.update(found.loops)
+        self.meeting = self.meeting or found.meeting
+        inside = [x for x in kinds.cuts if any(scope.eqn in self.loops for scope in x.scope.path)]
+        self.hidden = max(self.hidden, activation_bytes(inside))
+
+
 def choose_plan(
     program: Program, axes: Mapping[int, int], microbatches: Microbatches, *, merges_terms: bool, folds_keys: bool
-) -> tuple[Plan, Microbatches] | None:
-    """Return a plan and the microbatches to run it on, or None to run the program whole.
-
-    `axes` has the axis of the examples for the position of each input that has one.
-    """
-    closed: set[JaxprEqn] = set()
-    meeting: Node | None = None
-    block = 1  # So many consecutive examples stay together.
+) -> Choice:
+    """`axes` has the axis of the examples for the position of each input that has one."""
+    closed, block = _Closed(), 1  # So many consecutive examples stay together.
     while True:
         cuts = {i: Cut(axis, microbatches.runs, block) for i, axis in axes.items()}
-        graph, kinds = labelled(program, cuts, closed, merges_terms)
+        graph, kinds = labelled(program, cuts, closed.loops, merges_terms)
         if (larger := _block_worth_keeping(kinds, microbatches)) > 1:
             block, microbatches = block * larger, microbatches.in_blocks_of(larger)
             continue
-        seeds, share = [graph.inputs[i] for i in cuts], microbatches.first.size / microbatches.examples
         try:
-            plan = _within_budget(graph, kinds, seeds, share, folds_keys, meeting)
+            return _within_budget(graph, kinds, [graph.inputs[i] for i in cuts], microbatches, folds_keys, closed)
         except MustClose as found:
-            closed.update(found.loops)
-            meeting = meeting or found.meeting
-        else:
-            return plan and (plan, microbatches)
+            closed.add(found, kinds)
 
 
 def _block_worth_keeping(kinds: Kinds, microbatches: Microbatches) -> int:
@@ -65,40 +80,53 @@ def _block_worth_keeping(kinds: Kinds, microbatches: Microbatches) -> int:
 
 
 def _within_budget(
-    graph: Graph, kinds: Kinds, seeds: Sequence[Value], share: float, folds_keys: bool, meeting: Node | None
-) -> Plan | None:
-    activations = activation_bytes(kinds.cuts)
-    small = small_bytes(seeds, activations, share)
-    draw_whole(graph, kinds, small if folds_keys else math.inf)
-    unsplit = work(graph.nodes)
-    for runs_layers in (False, True):
-        planner = Planner(graph, kinds, seeds, small, runs_layers)
-        plan, cause = planner.plan() if planner.passes <= MAX_PASSES else None, None
-        if plan is None:
-            reason = f"would take {planner.passes} passes over the microbatches"
-        elif (times := plan.multiplications / max(unsplit, 1)) > MAX_WORK:
-            reason = f"would take {times:.1f} times the multiplications"
-        elif (kept := _kept_whole(plan, kinds)) > max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations):
-            reason = f"would keep {format_bytes(kept)} of them whole"
-            stuck = [x for x in kinds.stuck if x.name not in LINKS]
-            cause = max(stuck, key=lambda x: max(y.nbytes for y in x.operands), default=None)
+    graph: Graph, kinds: Kinds, seeds: Sequence[Value], microbatches: Microbatches, folds_keys: bool, closed: _Closed
+) -> Choice:
+    """Take the first plan that saves enough memory for its work. The earlier ones run more nodes whole."""
+    activations, share = activation_bytes(kinds.cuts), microbatches.first.size / microbatches.examples
+    smalls = small_bytes(seeds, activations, share)
+    draw_whole(graph, kinds, smalls[0] if folds_keys else math.inf)
+    enough, obstacle = max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations), None
+    for small, runs_layers in itertools.product(dict.fromkeys(smalls), (False, True)):
+        planner, cause = Planner(graph, kinds, seeds, small, runs_layers), None
+        if planner.passes > MAX_PASSES:
+            cost = f"take {planner.passes} passes over the microbatches"
+        elif (times := (plan := planner.plan()).multiplications / max(work(graph.nodes), 1)) > MAX_WORK:
+            cost = f"take {times:.1f} times the multiplications"
+        elif (kept := _kept_whole(plan, kinds)) > enough:
+            cost, cause = f"keep {format_bytes(kept)} of them whole", _largest_stuck(kinds.stuck)
         else:
-            return plan
-        if runs_layers and activations > MAX_WHOLE_BYTES:
-            raise ValueError(
-                f"The examples of the batch meet{at_line(meeting or cause or planner.first_meeting())}, as they do in "
-                "many layers of BatchNorm, or of experts that sort all tokens. The activations are "
-                f"{format_bytes(activations)}, and to split them exactly {reason}. Use a layer that treats each "
-                "example by itself, such as GroupNorm; or make each microbatch a batch of its own, with "
-                "accumax.batch_grad(exact=False)."
-            )
-    return None
+            return Choice(plan, microbatches, _unseen(graph, kinds, closed, enough))
+        cause = closed.meeting or cause or planner.first_meeting()
+        obstacle = obstacle or Obstacle(cause, activations, cost, _loop_around(cause, closed))
+    unseen = _unseen(graph, kinds, closed, MAX_WHOLE_BYTES)
+    return Choice(None, microbatches, obstacle if activations > MAX_WHOLE_BYTES else unseen)
 
 
 def _kept_whole(plan: Plan, kinds: Kinds) -> int:
     """Return the bytes that stay whole because examples meet. An output does anyway, and so does a draw of `gamma`."""
     kept = [x for x in plan.whole_values() if x in kinds.cuts and not x.outputs]
     return activation_bytes(x for x in kept if not (x.node and x.node.role == "draw"))
+
+
+def _unseen(graph: Graph, kinds: Kinds, closed: _Closed, enough: float) -> Obstacle | None:
+    """Find many activations that a plan does not see: inside a loop that runs whole, or after the cut was lost."""
+    if closed.hidden > enough:
+        return Obstacle(closed.meeting, closed.hidden, None, _loop_around(closed.meeting, closed))
+    losing = [node for node in kinds.stuck if not any(x in kinds.cuts for x in node.results)]
+    lost = downstream([x for node in losing for x in node.results]) - kinds.cuts.keys()
+    nbytes = activations_among(graph, lost) if losing else 0
+    return Obstacle(_largest_stuck(losing) or losing[0], nbytes, None, None) if nbytes > enough else None
+
+
+def _largest_stuck(nodes: Iterable[Node]) -> Node | None:
+    return max((x for x in nodes if not x.is_link), key=lambda x: max(y.nbytes for y in x.operands), default=None)
+
+
+def _loop_around(node: Node | None, closed: _Closed) -> JaxprEqn | None:
+    """Return the closed while loop that a node is in, or any other that had to be closed."""
+    loops = [x.eqn for x in node.scope.path] if node and node is closed.meeting else closed.loops
+    return next((x for x in loops if x.primitive.name == "while"), None)
 
 
 def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:
@@ -113,11 +141,16 @@ def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:
             alike[node.results[0].shape].append(node)
     for nodes in alike.values():
         results = [x.results[0] for x in nodes]
-        if len(set(map(kinds.made_as, results))) > 1 or max(x.nbytes for x in results) <= up_to:
+        are_cut_alike = len(set(map(kinds.made_as, results))) == 1
+        if not are_cut_alike or max(x.nbytes for x in results) <= up_to:
             for node in nodes:
                 kinds.ways.pop(node, None)
 
 
-def small_bytes(seeds: Iterable[Value], activations: int, share: float) -> float:
-    """A value is small if it is about the size of the batch itself, or of the activations of a few microbatches."""
-    return max(8 * max(x.size for x in seeds), activations * min(4 * share, 1 / 16))
+def small_bytes(seeds: Iterable[Value], activations: int, share: float) -> tuple[float, float]:
+    """Return two limits for a value that may be whole, of which the second is tried if the first keeps too much.
+
+    A value is small if it is about the size of the activations of a few microbatches, or at first of the batch itself.
+    """
+    of_a_few = activations * min(4 * share, 1 / 16)
+    return max(8 * max(x.size for x in seeds), of_a_few), of_a_few

@@ -69,7 +69,8 @@ class _Builder:
             opens = self._opens_splits and call and eqn not in self._closed and _can_open(eqn)
             return self._region(eqn, "split", operands, at) if opens else self._primitive(eqn, operands, at)
         if body := definition_of(eqn):
-            if call:
+            if call and call.settings.get("differentiated"):  # JAX names it so only when it lowers.
+                at = at._replace(name_stack=at.name_stack.extend("checkpoint"))
                 operands = self._barrier(eqn, operands, call.held(len(operands)), at)
             origin = at.origin or (eqn if is_librarys(eqn) or not bodies(eqn) else None)
             has_own_derivative = at.has_own_derivative or name in CUSTOM_DERIVATIVES

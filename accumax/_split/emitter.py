@@ -23,7 +23,7 @@ from accumax._split.ways import WHOLE, Kind, Way
 from accumax._util.leading_axis import where_rows
 from accumax._util.sharding import on_own_mesh, zeros_of
 from accumax._util.trees import PyTree
-from accumax._util.xla import behind_barrier
+from accumax._util.xla import behind_barriers
 
 Key: TypeAlias = tuple[Value, Kind]
 Values: TypeAlias = collections.ChainMap[Key, PyTree]
@@ -121,7 +121,7 @@ class Emitter:
         entered = [*operands(entering, 0, outside), *(outside[x] for x in reads), *counters]
         if scope.name == "barrier":
             with entering[0].node.context():
-                outside.update(zip(results(entering, 0), behind_barrier(entered), strict=True))
+                outside.update(zip(results(entering, 0), behind_barriers(entered), strict=True))
             return
         with scope.eqn.ctx.manager:
             crossing = _Crossing(

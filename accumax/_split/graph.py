@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.source_info_util import NameStack
 
 from accumax._jaxpr.calls import Scan, has_effect
-from accumax._jaxpr.interpreter import users_line
+from accumax._jaxpr.interpreter import described_line, users_line
 from accumax._jaxpr.primitives import PRIMITIVES, UNKNOWN, Role, Traits, multiplications
 from accumax._util.trees import PyTree
 
@@ -116,10 +116,11 @@ class Node:
         eqn, origin, name_stack = (like.eqn, like.origin, like.name_stack) if like else (None, None, NameStack())
         return cls(name, eqn, list(operands), list(results), scope, origin, name_stack, function=function)
 
-    def copy(self, operands: Sequence[Value], scope: Scope | None = None) -> "Node":
-        """Return the same operation on other operands, with results of its own. A link cannot be copied alone."""
-        results = [Value(x.type, scope or x.scope) for x in self.results]
-        copy = dataclasses.replace(self, operands=list(operands), results=results, scope=scope or self.scope, tie=None)
+    def copy(self, operands: Sequence[Value], scope: Scope | None = None, results: Sequence[Value] = ()) -> "Node":
+        """Return the same operation on other operands, with results of its own."""
+        scope = scope or self.scope
+        results = list(results) or [Value(x.type, scope) for x in self.results]
+        copy = dataclasses.replace(self, operands=list(operands), results=results, scope=scope, tie=None)
         copy.work = self.work
         return copy
 
@@ -139,7 +140,7 @@ class Node:
     @property
     def inputs(self) -> list[Value]:
         """Its operands, and the values that decide whether it runs."""
-        return [*self.operands, *self.scope.controls]
+        return [*self.operands, *self.scope.controls] if self.scope.is_control_flow else self.operands
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -160,11 +161,15 @@ class Graph:
         self.top, self.inputs, self.outputs = top, list(inputs), list(outputs)
         nodes = list(nodes)
         self.effects = [x for x in nodes if x.has_effect]
-        needed = upstream([*outputs, *(x for node in self.effects for x in node.inputs)])
-        live = {*self.effects, *(x.node for x in needed)}
+        live, pending = set[Node | None]([None]), [*(x.node for x in outputs), *self.effects]
+        while pending:
+            if (node := pending.pop()) not in live and node:
+                live.add(node)
+                pending += [x.node for x in node.inputs]
         self.nodes = [x for x in nodes if x in live]
-        for value in (*self.inputs, *needed, *self.values):
-            value.readers, value.outputs = [], 0
+        for values in (self.inputs, self.outputs, *(x.operands for x in self.nodes), *(x.results for x in self.nodes)):
+            for value in values:
+                value.readers, value.outputs = [], 0
         for number, node in enumerate(self.nodes):
             node.number = number
             for value in node.operands:
@@ -203,6 +208,15 @@ def units_of(nodes: Iterable[Node], scope: Scope) -> Mapping[Node | Scope, list[
     return units
 
 
+def given_values(graph: Graph) -> set[Value]:
+    """Return the inputs, and the views of them that are no larger, such as the cast of a weight."""
+    given = set(graph.inputs)
+    for node in graph.nodes:
+        if node.is_view and node.operands[0] in given and node.results[0].size <= node.operands[0].size:
+            given.update(node.results)
+    return given
+
+
 def unique(items: Iterable[Item]) -> list[Item]:
     return list(dict.fromkeys(items))
 
@@ -229,4 +243,5 @@ def upstream(targets: Collection[Value], stop: Collection[Value] = ()) -> set[Va
 
 
 def at_line(node: Node | None) -> str:
-    return f" at {node.line}" if node and node.line else ""
+    line = described_line(node.origin) if node and node.origin else ""
+    return f" at {line}" if line else ""

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import ParamSpec, TypeVar, overload
+from typing import NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
@@ -29,6 +30,7 @@ def microbatch(
     argnames: str | Sequence[str] = (),
     in_axes: int | Sequence[int] = 0,
     max_array_bytes: float | str | None = None,
+    remat: bool = False,
 ) -> Callable[Arguments, Result]: ...
 
 
@@ -40,6 +42,7 @@ def microbatch(
     argnames: str | Sequence[str] = (),
     in_axes: int | Sequence[int] = 0,
     max_array_bytes: float | str | None = None,
+    remat: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
 
 
@@ -51,6 +54,7 @@ def microbatch(
     argnames: str | Sequence[str] = (),
     in_axes: int | Sequence[int] = 0,
     max_array_bytes: float | str | None = None,
+    remat: bool = False,
 ) -> Callable[..., PyTree]:
     """Return a function that gives what `fun` gives, up to rounding, in the memory of a microbatch.
 
@@ -61,20 +65,24 @@ def microbatch(
 
     Args:
         fun: Any function. Leave it out to get a decorator.
-        argnums: The positions of the arguments that hold the batch. Each may be a tree of arrays.
-        microbatch_size: The most examples at a time, or None for all. It need not divide the batch. On a mesh it counts
+        argnums: The positions of the arguments that hold the batch. Each may be a tree of arrays. The largest array
+            gives the number of examples, and others of any shape may be beside it.
+        microbatch_size: The most examples at a time, or None for all, which needs no `argnums`. It need not divide the batch. On a mesh it counts
             the examples of all devices, and a device along an explicit axis gets at least one.
         argnames: The names of further arguments that hold the batch.
         in_axes: The axis of the examples: one for all, or one for each of `argnums` and then of `argnames`.
         max_array_bytes: Bytes, or a string such as `"512MiB"`. A larger array inside a microbatch, such as attention
             scores or logits, is computed in tiles wherever one of its axes can be cut.
+        remat: Recompute activations in the backward pass instead of keeping them, as `jax.checkpoint` around each layer
+            would. `fun` holds its gradient already, or is differentiated outside. It costs about one more forward pass.
 
     Returns:
         A function with the arguments and the results of `fun`.
 
     Raises:
         ValueError: When it is compiled, if the examples meet too often for a split to pay, as in many layers of
-            BatchNorm, and the activations exceed 64 MiB. The message names the line.
+            BatchNorm, and the activations exceed 64 MiB. The message names the line. With `remat` or `max_array_bytes`,
+            such a function runs as one batch under those.
 
     Examples:
         >>> def loss_fn(w, x):
@@ -87,14 +95,14 @@ def microbatch(
         raise TypeError("microbatch_size is missing. Pass the most examples to compute at a time, or None for all.")
     places = [*_integers("argnums", argnums), *([argnames] if isinstance(argnames, str) else argnames)]
     axes = _integers("in_axes", in_axes) * (1 if isinstance(in_axes, Sequence) else len(places))
-    if not places:
+    size = optional_count("microbatch_size", microbatch_size)
+    if size and not places:
         raise ValueError(f"argnums={argnums} and argnames={argnames} name no argument. Say which ones hold the batch.")
     if len(axes) != len(places):
         raise ValueError(
             f"in_axes={in_axes} is for {len(axes)} arguments, but the batch is {places}. Give each one axis."
         )
-    size = optional_count("microbatch_size", microbatch_size)
-    split = Split((), size, optional_bytes("max_array_bytes", max_array_bytes))
+    split = Split((), size, optional_bytes("max_array_bytes", max_array_bytes), checked_remat(remat))
 
     def decorate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
         check_function("fun", fun, "a function, or argnums= and microbatch_size= by name for a decorator")
@@ -107,6 +115,12 @@ def microbatch(
         return split_fun
 
     return decorate if fun is None else decorate(fun)
+
+
+def checked_remat(remat: object) -> bool:
+    if not isinstance(remat, bool):
+        raise TypeError(f"remat={remat!r} is not a bool. Pass True; for a policy, use jax.checkpoint in the model.")
+    return remat
 
 
 def _integers(name: str, given: object) -> list[int]:
@@ -145,7 +159,7 @@ def _split_by_arguments(
     batch = [given[place] for place in axes]
     leaves, treedef = jax.tree.flatten(batch)
     arrays = {i: x for i, x in enumerate(leaves) if is_array(x)}
-    split = dataclasses.replace(split, axes=_axes_of_examples(given, axes))
+    split = dataclasses.replace(split, axes=_axes_of_examples(given, axes) if split.size else (None,) * len(arrays))
 
     def call(arrays: dict[int, Array], values: Sequence[Argument]) -> PyTree:
         merged = dict(zip(given, values, strict=True))
@@ -180,27 +194,35 @@ def _with_objects(call: Callable[[PyTree, PyTree], PyTree], batch: PyTree, args:
         return nnx.from_tree(split_call(on_copies, batch, split), ctxtag=_TAG, is_inner=False)[1]
 
 
-def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | str, int]) -> tuple[int, ...]:
-    """Return the axis of each array of the batch, once it is known that all have the same number of examples."""
-    found: list[tuple[str, tuple[int, ...], int]] = []
+class _Leaf(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    axis: int
+
+    @property
+    def examples(self) -> int | None:
+        return self.shape[self.axis] if -len(self.shape) <= self.axis < len(self.shape) else None
+
+
+def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | str, int]) -> tuple[int | None, ...]:
+    """Return the axis of each array of the batch that has as many examples as the largest. Any other gets None."""
+    leaves: list[_Leaf] = []
     for place, axis in axes.items():
-        for path, x in jax.tree.leaves_with_path(given[place]):
-            name = f"{place if isinstance(place, str) else f'argument {place}'}{jax.tree_util.keystr(path)}"
-            if is_array(x) and not -len(x.shape) <= axis < len(x.shape):
-                raise ValueError(
-                    f"{name} has shape {x.shape}, and so no axis in_axes={axis}. Pass what the examples share as an "
-                    "argument that is not in argnums."
-                )
-            if is_array(x) and any(map(jax.export.is_symbolic_dim, x.shape)):
-                raise ValueError(
-                    f"{name} has the symbolic shape {x.shape}, but a plan for microbatches needs real sizes. Export "
-                    "for a fixed shape, or export the function without accumax.microbatch."
-                )
-            found += [(name, x.shape, axis % len(x.shape))] if is_array(x) else []
-    if len({shape[axis] for _, shape, axis in found}) != 1:
-        listed = ", ".join(f"{name} has {shape[axis]} (shape {shape})" for name, shape, axis in found)
+        name = place if isinstance(place, str) else f"argument {place}"
+        arrays = [(path, x) for path, x in jax.tree.leaves_with_path(given[place]) if is_array(x)]
+        leaves += [_Leaf(name + jax.tree_util.keystr(path), x.shape, axis) for path, x in arrays]
+    for name, shape, _ in leaves:
+        if any(map(jax.export.is_symbolic_dim, shape)):
+            raise ValueError(
+                f"{name} has the symbolic shape {shape}, but a plan for microbatches needs real sizes. Export for a "
+                "fixed shape, or export the function without accumax.microbatch."
+            )
+    if not leaves:
+        raise ValueError(f"The batch, {list(axes)}, has no arrays. Name the arguments that hold it in argnums.")
+    largest = max(leaves, key=lambda x: (math.prod(x.shape), len(x.shape)))
+    if largest.examples is None:
         raise ValueError(
-            f"Every array of the batch needs the same number of examples, but {listed or 'it has no arrays'}. Correct "
-            "argnums or in_axes, or pass what the examples share as another argument."
+            f"{largest.name}, the largest array of the batch, has shape {largest.shape}, and so no axis "
+            f"in_axes={largest.axis}. Correct argnums or in_axes."
         )
-    return tuple(axis for _, _, axis in found)
+    return tuple(x.axis % len(x.shape) if x.examples == largest.examples else None for x in leaves)

@@ -77,7 +77,7 @@ class Passes(NamedTuple):
             pairs = zip(found, stage.stores.values(), strict=True)
             return [x if isinstance(kind, Cut) else on_current_mesh(x) for x, kind in pairs]
 
-        counter = jax.ShapeDtypeStruct((), jnp.int32)
+        counter = jnp.zeros((), jnp.int32)  # It has the current mesh in its type, as the loop's own will.
         return trace(results, counter, counter, read).program
 
     def _pass(self, stage: Stage, read: Sequence[PyTree], given: Mapping[Value, Sum], repeats: int) -> list[PyTree]:

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from accumax._split.graph import Graph, Node, Value, downstream, unique
 from accumax._split.kinds import Kinds
 from accumax._split.plan import Plan, Stage, Task, is_pass
+from accumax._split.residuals import is_residual
 from accumax._split.slicing import Cut
 from accumax._split.ways import WHOLE, Kind
 
@@ -200,7 +201,7 @@ class Planner:
     def _is_recomputed(self, value: Value, node: Node) -> bool:
         """Return whether a pass makes a whole value anew for each microbatch, so that it need not be kept.
 
-        That goes for the cast of a weight, and for whatever a loop does beside the examples.
+        That goes for the cast of a weight, and for whatever a loop does or stacks beside the examples.
         """
         is_broadcast = node.name == "broadcast_in_dim" and value.size > max(node.operands[0].size, _TINY)
         if is_broadcast and node not in self._only_split:
@@ -211,7 +212,7 @@ class Planner:
             needs_all_examples = any(x in self._kinds.cuts for x in (value, *node.operands))
         if node.has_effect or needs_all_examples:
             return False
-        if value.scope.is_control_flow:
+        if value.scope.is_control_flow or is_residual(node):
             return True
         if node.tie or value.size < _TINY:
             return False

@@ -3,18 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from accumax._jaxpr.calls import Call, refs_of
-from accumax._jaxpr.interpreter import Program, run
+from accumax._jaxpr.interpreter import Program, run, trace
 from accumax._split.budget import choose_plan
 from accumax._split.building import graph_of
 from accumax._split.emitter import emit
 from accumax._split.graph import Graph, Node, Value
+from accumax._split.obstacles import Obstacle, nothing_to_tile
 from accumax._split.passes import Passes
+from accumax._split.remat import with_remat
 from accumax._split.sinks import NO_SUMS, Sums, with_sinks
+from accumax._split.slices import with_slices_moved
 from accumax._split.slicing import Microbatches
 from accumax._split.tiles import in_tiles
+from accumax._util.checks import warn
 from accumax._util.trees import PyTree
 
 
@@ -25,6 +29,8 @@ class Rewrite:
     axes: tuple[int | None, ...] = ()  # For each input, its axis of examples.
     size: int | None = None
     max_array_bytes: int | None = None
+    remat: bool = False
+    is_part: bool = False  # The program is a stage of another, or a tile.
     ceiling: float = math.inf  # Inside a tile, only arrays of fewer elements than the one it is cut from are cut again.
     is_differentiated: bool = False  # The program and its derivative must draw the same random numbers.
 
@@ -35,36 +41,58 @@ class Rewrite:
         """
         if uses_refs(program):  # The backward rule of a `custom_vjp` may.
             return sums.added(run(program, args))
-        graph = self._in_microbatches(program, args, merges_terms=bool(sums.of))
+        graph, obstacle = self._in_microbatches(program, args, merges_terms=bool(sums.of))
         if graph is None and self.does_nothing_inside and not sums.of:
             return run(program, args)
-        graph = self._with_nested_splits(graph or graph_of(program, opens_splits=False))
+        is_whole = graph is None
+        graph = graph or self._with_slices_moved(graph_of(program, opens_splits=False), args)
+        graph = self._with_nested_splits(graph)
         graph = in_tiles(graph, self.max_array_bytes, self.ceiling, self._of_tile)
+        if is_whole:
+            self._warn_if_nothing_is_saved(graph, obstacle)
         graph = with_sinks(graph, sums)
+        graph = with_remat(graph) if self.remat else graph
         return emit(graph, args)
 
     @property
     def does_nothing_inside(self) -> bool:
         """Whether a part of the program that has no sums can run as it is."""
-        return self.max_array_bytes is None
+        return self.max_array_bytes is None and not self.remat
 
-    def _in_microbatches(self, program: Program, args: Sequence[PyTree], merges_terms: bool) -> Graph | None:
-        """Return a graph of one node, which runs the passes over the microbatches; or None if there is only one."""
-        axes: Mapping[int, int] = {i: axis for i, axis in enumerate(self.axes) if axis is not None}
+    def _in_microbatches(
+        self, program: Program, args: Sequence[PyTree], merges_terms: bool
+    ) -> tuple[Graph | None, Obstacle | None]:
+        """Return a graph of one node, which runs the passes over the microbatches; or None to run the program whole."""
+        axes = {i: axis for i, axis in enumerate(self.axes) if axis is not None}
         microbatches = Microbatches.along([(args[i], axis) for i, axis in axes.items()], self.size)
         if microbatches.number == 1:
-            return None
-        options = {
-            "merges_terms": merges_terms or not self.does_nothing_inside,
-            "folds_keys": not self.is_differentiated,
-        }
-        if not (chosen := choose_plan(program, axes, microbatches, **options)):
-            return None
-        passes, whole = Passes(*chosen, self._of_stage()), chosen[0].graph
+            return None, None
+        merges_terms = merges_terms or self.max_array_bytes is not None
+        plan, microbatches, obstacle = choose_plan(
+            program, axes, microbatches, merges_terms=merges_terms, folds_keys=not self.is_differentiated
+        )
+        if obstacle and self.does_nothing_inside:  # With another remedy it is no loss to run as one batch.
+            if obstacle.cost:
+                raise ValueError(str(obstacle))
+            warn(str(obstacle))
+        if plan is None:
+            return None, obstacle
+        passes, whole = Passes(plan, microbatches, self._of_stage()), plan.graph
         inputs, outputs = ([Value(x.type, whole.top) for x in side] for side in (whole.inputs, whole.outputs))
         loop = Node.calling(passes, inputs, outputs, whole.top, name="loop")
         loop.has_effect = bool(whole.effects)
-        return Graph(whole.top, inputs, [loop], outputs)
+        return Graph(whole.top, inputs, [loop], outputs), obstacle
+
+    def _with_slices_moved(self, graph: Graph, args: Sequence[PyTree]) -> Graph:
+        moved = with_slices_moved(graph, self.max_array_bytes) if self.max_array_bytes else None
+        # Tracing turns its new nodes into plain equations, through which tiles can go.
+        return graph_of(trace(functools.partial(emit, moved), args).program, opens_splits=False) if moved else graph
+
+    def _warn_if_nothing_is_saved(self, graph: Graph, obstacle: Obstacle | None) -> None:
+        if self.is_part or self.remat or not self.max_array_bytes or any(x.name == "loop" for x in graph.nodes):
+            return
+        if reason := nothing_to_tile(graph, self.max_array_bytes):
+            warn(f"{reason} {obstacle}" if obstacle else reason)
 
     def _with_nested_splits(self, graph: Graph) -> Graph:
         """Make each split call inside the program a loop, which takes sums, and which has our tiles if it has none."""
@@ -73,7 +101,7 @@ class Rewrite:
             call = None if node.function or node.is_link else Call.of(node.eqn)
             if not (call and isinstance(own := node.eqn.params.get("split"), Rewrite)):
                 return node
-            own = dataclasses.replace(own, max_array_bytes=own.max_array_bytes or self.max_array_bytes)
+            own = dataclasses.replace(own, max_array_bytes=own.max_array_bytes or self.max_array_bytes, is_part=True)
             loop = Node.calling(
                 functools.partial(own, call.body), node.operands, node.results, node.scope, node, "loop"
             )
@@ -83,10 +111,10 @@ class Rewrite:
         return graph.with_nodes(map(as_loop, graph.nodes))
 
     def _of_stage(self) -> "Rewrite":
-        return Rewrite(max_array_bytes=self.max_array_bytes)
+        return Rewrite(max_array_bytes=self.max_array_bytes, remat=self.remat, is_part=True)
 
     def _of_tile(self, ceiling: int) -> "Rewrite":
-        return Rewrite(max_array_bytes=self.max_array_bytes, ceiling=ceiling)
+        return Rewrite(max_array_bytes=self.max_array_bytes, is_part=True, ceiling=ceiling)
 
 
 def uses_refs(program: Program) -> bool:

@@ -7,7 +7,7 @@ program, with its custom rules, and gets another split call. So the backward pas
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters import ad, batching, mlir
 
 from accumax._jaxpr.calls import CallPrimitive, Rebind, bind_through, bodies, equations, has_effect, name_of, refs_of
+from accumax._jaxpr.fingerprint import fingerprint
 from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace, type_of, users_line
 from accumax._split.rewrite import Rewrite, uses_refs
 from accumax._split.sinks import NO_SUMS, Sums
@@ -165,6 +166,29 @@ def _own_settings(program: Program) -> Iterator[None]:
         yield
 
 
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    """The parameters of a split call. Those of two calls are equal if their programs compute the same."""
+
+    call_jaxpr: ClosedJaxpr = dataclasses.field(compare=False)
+    split: Split
+    fingerprint: Hashable
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(settings: _Settings) -> Callable[..., Sequence[Array]]:
+    def accumax_split(*operands: Array) -> Sequence[Array]:
+        return split_p.bind(*operands, call_jaxpr=settings.call_jaxpr, split=settings.split)
+
+    return jax.jit(accumax_split)
+
+
+def _eagerly(*operands: Array, call_jaxpr: ClosedJaxpr, split: Split) -> Sequence[Array]:
+    """Outside `jit` the function is traced on every call, since it may read changing Python values, but compiled once."""
+    with jax.disable_jit(False):
+        return _jitted(_Settings(call_jaxpr, split, fingerprint(Program.of(call_jaxpr))))(*operands)
+
+
 def _lower(context: mlir.LoweringRuleContext, *operands: PyTree, **settings: PyTree) -> PyTree:
     token = platforms.set(context.platforms or context.module_context.platforms)
     try:
@@ -244,7 +268,7 @@ def _batch(
     return dataclasses.replace(split, axes=tuple(axes)).call(mapped, list(operands)), [0] * len(call_jaxpr.out_avals)
 
 
-split_p.def_impl(lambda *operands, **settings: jax.jit(functools.partial(expanded, **settings))(*operands))
+split_p.def_impl(_eagerly)
 split_p.def_effectful_abstract_eval(_types)
 mlir.register_lowering(split_p, _lower, cacheable=False)
 ad.primitive_jvps[split_p] = _jvp

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from accumax._jaxpr.interpreter import as_shape
 from accumax._split.budget import draw_whole
-from accumax._split.graph import Graph, Node, Value, extracted, unique
+from accumax._split.graph import Graph, Node, Value, extracted, given_values, unique
 from accumax._split.kinds import Kinds
 from accumax._split.passes import Finish, Passes
 from accumax._split.plan import Plan
@@ -60,15 +60,7 @@ def _kept(graph: Graph) -> set[Value]:
     for node in graph.nodes:
         if not node.is_in_table and node.scope.name != "barrier" and not is_residual(node):
             kept.update(node.operands)
-    return kept | _given(graph)
-
-
-def _given(graph: Graph) -> set[Value]:
-    given = set(graph.inputs)
-    for node in graph.nodes:
-        is_view = node.is_view and node.operands[0] in given
-        given.update(node.results if is_view and node.results[0].size <= node.operands[0].size else ())
-    return given
+    return kept | given_values(graph)
 
 
 _TERMS = ("add", "add_any", "carry", "convert_element_type", "leave", "reshape", "sharding_constraint", "transpose")
@@ -108,7 +100,7 @@ class _Round:
     def __init__(self, graph: Graph, virtual: set[Value], limit: int, inside: Callable[[int], Finish]) -> None:
         self._graph, self._virtual, self._limit, self._inside = graph, virtual, limit, inside
         self._cheap: set[Value] = set()  # Masks, biases and broadcasts, which are made from far smaller arrays.
-        given = _given(graph)
+        given = given_values(graph)
         for node in graph.nodes:
             if source := _source(node):
                 for group in (self._virtual, self._cheap):

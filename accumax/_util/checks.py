@@ -25,6 +25,12 @@ def is_users_file(name: str) -> bool:
     return not name.startswith((*_LIBRARIES, *(sysconfig.get_path(folder) for folder in ("stdlib", "purelib"))))
 
 
+def is_framework_file(name: str) -> bool:
+    """Recognise the code of accumax, JAX and Optax, and Python's own."""
+    is_installed = name.startswith(sysconfig.get_path("purelib"))
+    return name.startswith(_LIBRARIES) or not (is_installed or is_users_file(name))
+
+
 def warn(message: str) -> None:
     """Warn of a cost, never of a number, and point at the nearest line that is the user's."""
     files = [frame.filename for frame in reversed(traceback.extract_stack())]

@@ -5,9 +5,10 @@ None changes a number; each keeps XLA from a choice that costs memory or time, o
 for an H100, by `make test-h100`.
 """
 
+import collections
 import contextlib
 import contextvars
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -19,7 +20,7 @@ from jax.typing import ArrayLike
 
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import put_rows, where_rows
-from accumax._util.sharding import device_count, mesh_of, typed_spec, varying_axes, with_spec
+from accumax._util.sharding import device_count, mesh_of, on_own_mesh, typed_spec, varying_axes, with_spec
 
 Tree = TypeVar("Tree")
 Key = TypeVar("Key")
@@ -36,12 +37,26 @@ def tied_to(weights: Mapping[Key, Array], number: ArrayLike) -> dict[Key, Array]
     XLA moves whatever is the same on every trip out of a loop. For the loop over microbatches that is the cast of every
     weight to bfloat16, and under FSDP its all-gather, so that a second copy of the whole model would stay in memory.
     """
-    tied = dict(weights)
-    # A barrier would make each of its operands vary along the `shard_map` axes of the others.
-    for axes in dict.fromkeys(frozenset(varying_axes(x)) for x in weights.values()):
-        keys = [key for key, x in weights.items() if varying_axes(x) == axes]
-        tied.update(zip(keys, lax.optimization_barrier(([weights[key] for key in keys], number))[0], strict=True))
-    return tied
+    return dict(zip(weights, behind_barriers(list(weights.values()), number), strict=True))
+
+
+def behind_barriers(arrays: Sequence[Array], *anchors: ArrayLike) -> list[Array]:
+    """Put arrays behind as few barriers as leave their types as they are. Each barrier also waits for the anchors.
+
+    A barrier makes each of its operands vary along the `shard_map` axes of the others. And it cannot take an array from
+    a region in which JAX treats the explicit axes as automatic, together with one from outside.
+    """
+    alike: dict[Hashable, list[int]] = collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        mesh = jax.sharding.get_abstract_mesh() if mesh_of(x).empty else mesh_of(x)
+        alike[frozenset(varying_axes(x)), mesh.explicit_axes].append(i)
+    held = list(arrays)
+    for positions in alike.values():
+        with on_own_mesh(arrays[positions[0]]) if len(alike) > 1 else contextlib.nullcontext():
+            found, _ = lax.optimization_barrier(([arrays[i] for i in positions], anchors))
+        for i, x in zip(positions, found, strict=True):
+            held[i] = x
+    return held
 
 
 def zero_if(flag: ArrayLike, x: Array) -> Array:

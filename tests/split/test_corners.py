@@ -22,7 +22,7 @@ W, X = normal(0, 6, 64) / 2, normal(1, 13, 16, 6)
 
 @pytest.fixture
 def _split_however_small(monkeypatch):
-    monkeypatch.setattr(budget, "small_bytes", lambda *_: 0)
+    monkeypatch.setattr(budget, "small_bytes", lambda *_: [0])
 
 
 def assert_is_unsplit(fn, *args, size=2, **options):

@@ -112,7 +112,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_whose_steps_are_not_independent_runs_whole(name, monkeypatch):
-    monkeypatch.setattr(budget, "small_bytes", lambda *_: 0)
+    monkeypatch.setattr(budget, "small_bytes", lambda *_: [0])
     fn, x = lambda x: KERNELS[name](x @ jnp.ones((1, 64))), jnp.arange(6.0)[:, None]
     assert_close(jax.jit(accumax.microbatch(fn, 0, 2))(x), fn(x))
 

@@ -301,7 +301,8 @@ def writes_to_a_ref(x):
         (lambda: accumax.microbatch(coupled, 2, 2)(W, X), ValueError, "argnums=2 is not among the 2"),
         (lambda: accumax.microbatch(coupled, (), 2, argnames="y")(W, X), ValueError, "argnames='y' is not among"),
         (lambda: accumax.microbatch(coupled, 1, 2, in_axes=3)(W, X), ValueError, "no axis in_axes=3"),
-        (lambda: accumax.microbatch(coupled, (0, 1), 2)(W, X), ValueError, "argument 0 has 6 .* argument 1 has 13"),
+        (lambda: accumax.microbatch(coupled, 1, 2)(W, None), ValueError, "has no arrays"),
+        (lambda: accumax.microbatch(coupled, 1, 2, remat="yes"), TypeError, "remat='yes'"),
         (lambda: accumax.microbatch(writes_to_a_ref, 0, 2)(X), ValueError, "jax.Ref"),
     ],
 )

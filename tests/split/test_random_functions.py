@@ -50,7 +50,7 @@ def distance(found, true):
 def _split_however_small(monkeypatch, seed):
     """Everything here is small enough to run whole, so most seeds forbid that, and allow any number of passes."""
     if seed % 4:
-        monkeypatch.setattr(budget, "small_bytes", lambda *_: 0)
+        monkeypatch.setattr(budget, "small_bytes", lambda *_: [0])
         monkeypatch.setattr(budget, "MAX_WORK", 100)
     if seed % 50 == 49:
         jax.clear_caches()
@@ -60,9 +60,11 @@ def test_a_random_function_is_the_same_in_microbatches(seed):
     loss_fn, *args = random_loss(seed)
     whole = jax.value_and_grad(loss_fn, has_aux=True)
     if seed % 5:
-        split = accumax.microbatch(whole, 1, 1 + seed % 3, max_array_bytes=100 if seed % 5 == 1 else None)
+        split = accumax.microbatch(
+            whole, 1, 1 + seed % 3, max_array_bytes=100 if seed % 5 == 1 else None, remat=seed % 2 == 1
+        )
     else:
-        split = jax.value_and_grad(accumax.microbatch(loss_fn, 1, 1 + seed % 3), has_aux=True)
+        split = jax.value_and_grad(accumax.microbatch(loss_fn, 1, 1 + seed % 3, remat=seed % 2 == 1), has_aux=True)
     assert_is_unsplit(seed, split, whole, *args)
 
 

@@ -56,3 +56,53 @@ def test_a_tile_adds_straight_into_the_sum_of_a_tied_table():
     tiled = accumax.microbatch(jax.grad(loss_fn), 1, 1, max_array_bytes="1MiB")
     # On a CPU, the product for one tile is stored before it is added.
     assert scratch(tiled, table, tokens) < (0.5 if ON_A_GPU else 1.5) * 4 * table.size
+
+
+def cross_entropy(logits, ids):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids).mean()
+
+
+def picked(log_probabilities, ids):
+    return -jnp.take_along_axis(log_probabilities, ids[..., None], axis=-1).mean()
+
+
+SLICED = {
+    "the next tokens": lambda h, t, ids: cross_entropy((h @ t.T)[:, :-1], ids[:, 1:]),
+    "the last tokens": lambda h, t, ids: cross_entropy((h @ t.T)[:, -300:], ids[:, -300:]),
+    "after a cast": lambda h, t, ids: cross_entropy((h @ t.T).astype("f2").astype("f4")[:, :-1], ids[:, 1:]),
+    "before a cast": lambda h, t, ids: cross_entropy((h @ t.T).astype("f2")[:, :-1].astype("f4"), ids[:, 1:]),
+    "after a log_softmax": lambda h, t, ids: picked(jax.nn.log_softmax(h @ t.T)[:, :-1], ids[:, 1:]),
+    "before a reshape": lambda h, t, ids: cross_entropy((h @ t.T)[:, :-1].reshape(-1, 4000), ids[:, 1:].ravel()),
+    "after a reshape": lambda h, t, ids: cross_entropy(
+        (h.reshape(-1, 8) @ t.T + t[:, 0]).reshape(*ids.shape, -1)[:, :-1], ids[:, 1:]
+    ),
+    "of the vocabulary": lambda h, t, ids: cross_entropy((h @ t.T)[..., :3900], ids % 3900),
+    "of both": lambda h, t, ids: cross_entropy((h @ t.T)[:, :-1, :3900], ids[:, 1:] % 3900),
+    "two slices": lambda h, t, ids: (
+        cross_entropy((z := h @ t.T)[:, :-1], ids[:, 1:]) + cross_entropy(z[:, 2:], ids[:, :-2])
+    ),
+    "two slices that meet": lambda h, t, ids: jnp.square(jnp.tanh((z := h @ t.T)[:, 1:] - z[:, :-1])).mean(),
+    "beside the whole": lambda h, t, ids: cross_entropy((z := h @ t.T)[:, :-1], ids[:, 1:]) + jnp.square(z).mean(),
+}
+
+
+@pytest.mark.parametrize("size", [1, None])
+@pytest.mark.parametrize("name", SLICED)
+def test_tiles_go_through_a_slice(name, size):
+    whole = jax.value_and_grad(lambda table, ids: SLICED[name](jnp.tanh(table[ids]), table, ids))
+    args = normal(0, 4000, 8) / 2, jnp.arange(1024).reshape(2, 512) * 7 % 4000
+    tiled = jax.jit(accumax.microbatch(whole, 1, size, max_array_bytes="256KiB")).lower(*args).compile()
+    assert_close(tiled(*args), jax.jit(whole)(*args), rtol=1e-3, atol=2e-5 if "cast" in name else 1e-6)
+    assert tiled.memory_analysis().temp_size_in_bytes < 2 * 2**20
+
+
+def test_a_shift_of_the_tokens_in_every_layer_is_not_multiplied_twice():
+    def loss_fn(w, x):
+        for _ in range(3):
+            x = jnp.tanh((x + jnp.pad(x[:, :-1], [(0, 0), (1, 0), (0, 0)])) @ w)
+        return x.mean()
+
+    whole, args = jax.grad(loss_fn), (normal(0, 16, 16) / 4, normal(1, 2, 512, 16))
+    tiled = accumax.microbatch(whole, 1, 1, max_array_bytes="4KiB")
+    assert_close(jax.jit(tiled)(*args), whole(*args))
+    assert multiplications(tiled, *args) <= 1.5 * multiplications(whole, *args)
