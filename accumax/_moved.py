@@ -3,6 +3,7 @@
 import sys
 import types
 
+from accumax._fit.report import Fit
 from accumax._grad.call import GradInfo
 from accumax._mining.masking import MaskHardExamplesState
 from accumax._mining.negatives import Negatives
@@ -15,7 +16,6 @@ from accumax._optim.packed import Packed
 from accumax._optim.quantized import Quantized
 from accumax._sparse.row_buffers import RowBufferState, RowSumState
 from accumax._sparse.row_sparse import RowSparse
-from accumax._tools.fit_size import Fit
 from accumax._util.packed_layout import Buffer, Layout, Tensor
 from accumax._util.trees import _Namesake
 from accumax._window.state import AccumulateState, MetricTally, Tally, Window

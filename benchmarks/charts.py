@@ -22,18 +22,32 @@ HEADLINES = [
     ("Sparse Adagrad, 81,920 ids, vs torch sparse", "Adagrad on 81,920", "torch sparse Adagrad"),
     ("Embedding bags, vs FBGEMM", "A whole row-wise Adagrad step, 4,096 bags of 20*", "FBGEMM"),
 ]
-# A label, its row in the table of the language model, and its colour.
-STEPS = [
-    ("Optax, with optax.microbatch", "optax.microbatch", GREY),
-    ("accumax.microbatch, with max_array_bytes", "accumax.microbatch with max_array_bytes", BLUE),
-    ("make_step, bfloat16 weights and sum, 8-bit moments", "and bfloat16 weights and sum, 8-bit moments", BLUE),
-]
+MODELS = "H100: other people's steps under accumax.jit"
+
+
+def rows_of(page: str, title: str) -> dict[str, dict[str, str]]:
+    table = page[page.index(f"**{title}") :].split("\n\n")[1]
+    header, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in table.splitlines())
+    return {cells[0]: dict(zip(header, cells, strict=True)) for cells in rows}
 
 
 def cell(page: str, title: str, row: str, column: str) -> float:
-    table = page[page.index(f"**{title}") :].split("\n\n")[1]
-    header, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in table.splitlines())
-    return float(next(cells for cells in rows if cells[0] == row)[header.index(column)].replace(",", ""))
+    return float(rows_of(page, title)[row][column].replace(",", ""))
+
+
+def memory_of_models(page: str) -> Figure:
+    names = [name for name, row in rows_of(page, MODELS).items() if row["plain GiB"]]
+    figure = Figure((8, 0.9 + 0.5 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    for shift, column, label, color in ((-0.2, "plain GiB", "jax.jit", GREY), (0.2, "GiB", "accumax.jit", BLUE)):
+        peaks = [cell(page, MODELS, name, column) for name in names]
+        drawn = axes.barh([i + shift for i in range(len(names))], peaks, 0.4, color=color, label=label)
+        axes.bar_label(drawn, [f"{x:.0f}" for x in peaks], padding=3)
+    axes.set(yticks=range(len(names)), yticklabels=names, xlabel="peak GiB of a training step, compiled for an H100")
+    axes.invert_yaxis()
+    axes.legend(frameon=False, loc="lower right")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
 
 
 def bars(labels: list[str], values: list[float], colors: list[str], start: float, unit: str) -> Figure:
@@ -55,10 +69,7 @@ def draw(page: str, folder: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(folder / "ratios.png", dpi=110)
 
-    peaks = [cell(page, "H100: peak GiB of a textbook", row, "32,768 tokens") for _, row, _ in STEPS]
-    figure = bars([x[0] for x in STEPS], peaks, [x[2] for x in STEPS], 0, "")
-    figure.axes[0].set(xlim=(0, 1.1 * max(peaks)), xlabel="peak GiB at 32,768 tokens, compiled for an H100")
-    figure.savefig(folder / "memory.png", dpi=110)
+    memory_of_models(page).savefig(folder / "memory.png", dpi=110)
 
     figure = Figure((6, 3.4), layout="constrained")
     axes, sizes = figure.subplots(), [100_000, 1_000_000, 10_000_000]

@@ -65,6 +65,35 @@ def compile_module_step(params: Tree) -> Compiled:
     return h100_target.compile_for_one(step, jax.eval_shape(create, params), batch, donate=(0,))
 
 
+def all_at_once(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """The usual way to offload: the whole state is fetched before the update, and sent back after it."""
+
+    def moved(state: Tree, space: jax.memory.Space) -> Tree:
+        return jax.tree.map(lambda x: jax.device_put(x, space) if x.ndim > 1 else x, state)
+
+    def update(grads: Tree, state: Tree, params: Tree) -> Tree:
+        updates, state = inner.update(grads, moved(state, jax.memory.Space.Device), params)
+        return updates, moved(state, jax.memory.Space.Host)
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+def offloaded(forms: dict[str, Tree]) -> Iterator[Row]:
+    steps = {
+        "all of the state at once": training.decorated(all_at_once(stock_adamw()), 1),
+        "offload": training.decorated(accumax.offload(stock_adamw()), 1),
+        "offload in a window, make_step": fused(accumax.accumulate(accumax.offload(stock_adamw()), 4), 1),
+    }
+    for name, way in steps.items():
+        row: Row = {"": name}
+        for form, params in forms.items():
+            args = params, jax.eval_shape(way.tx.init, params), transformer.batch_shapes(4, sized(128, 8))
+            step = accumax.jit(way.step, memory="1TB", donate_argnums=(0, 1))
+            fit = step.plan(*h100_target.shapes_on_one(args))
+            row |= {form: fit.peak_bytes / transformer.size(params)}
+        yield row | {"on the host": fit.host_bytes / transformer.size(params)}
+
+
 def run() -> Iterator[Table]:
     h100_target.prepare()
     single, half = transformer.shapes(**SIZES), transformer.shapes(**SIZES, dtype=jnp.bfloat16)
@@ -87,6 +116,9 @@ def run() -> Iterator[Table]:
     yield Table(
         f"H100: peak bytes a parameter of a step, {count / 1e6:.0f}M parameters, clip and AdamW", list(rows.values())
     )
+
+    rows_on_host = offloaded({name: forms[name][0] for name in ("scanned", "unrolled")})
+    yield Table("H100: the same step in microbatches, with the state in host memory", list(rows_on_host))
 
     small = {
         "bfloat16 moments": (own_adamw(mu_dtype=jnp.bfloat16, nu_dtype=jnp.bfloat16), single),

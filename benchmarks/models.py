@@ -1,5 +1,7 @@
-"""Other people's models under the one line: run at a tiny size, and compiled for an H100 at their real one."""
+"""Other people's models under accumax: run at a tiny size, and compiled for an H100 at their real one."""
 
+import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -16,17 +18,19 @@ from benchmarks.work import multiplications
 
 class Model(NamedTuple):
     job: Callable[[bool], Job]
+    budget: int  # GiB.
     size: int = 1
     has_tiles: bool = True
 
 
+CARD = 74  # The GiB of an H100 of 80 GB.
 MODELS = {
-    "keras-hub's Llama, 1.24B": Model(real_models.keras_llama),
-    "Tunix's Qwen3, 8B with LoRA": Model(real_models.tunix_qwen),
-    "transformers' Llama, 1.5B": Model(real_models.transformers_llama),
-    "Keras's ResNet-50": Model(real_models.keras_resnet, has_tiles=False),
-    "diffusers' U-Net, 0.86B": Model(real_models.diffusers_unet, size=2),
-    "transformers' Whisper, 0.76B": Model(real_models.transformers_whisper),
+    "keras-hub's Llama, 1.24B": Model(real_models.keras_llama, 21),
+    "Tunix's Qwen3, 8B with LoRA": Model(real_models.tunix_qwen, 21),
+    "transformers' Llama, 1.5B": Model(real_models.transformers_llama, 25),
+    "Keras's ResNet-50": Model(real_models.keras_resnet, 14, has_tiles=False),
+    "diffusers' U-Net, 0.86B": Model(real_models.diffusers_unet, 21, size=2),
+    "transformers' Whisper, 0.76B": Model(real_models.transformers_whisper, 21),
 }
 
 
@@ -52,25 +56,76 @@ def difference(model: Model) -> float:
     return share
 
 
-def cost(job: Job, step: Callable[..., Tree]) -> tuple[float, float]:
-    """Return the peak in GiB, and the seconds that tracing and lowering take."""
+class Cost(NamedTuple):
+    peak: float  # GiB.
+    tracing: float  # Seconds, with lowering.
+    in_all: float  # Seconds, with compiling too.
+
+
+def cost(job: Job, step: Callable[..., Tree]) -> Cost:
     args, start = h100_target.shapes_on_one(job.args), time.perf_counter()
     lowered = jax.jit(lambda *args: step(*args), donate_argnums=range(job.batch)).lower(*args)
+    tracing = time.perf_counter() - start
+    return Cost(peak_bytes(lowered.compile()) / 2**30, tracing, time.perf_counter() - start)
+
+
+def planned(job: Job, gib: int) -> tuple[accumax.Fit, float]:
+    """Return the plan of `accumax.jit`, and the seconds that a first call would wait for it."""
+    step = accumax.jit(lambda *args: job.step(*args), memory=gib * 2**30, donate_argnums=range(job.batch))
+    args, start = h100_target.shapes_on_one(job.args), time.perf_counter()
+    step.trace(*args)
     seconds = time.perf_counter() - start
-    return peak_bytes(lowered.compile()) / 2**30, seconds
+    return step.plan(*args), seconds
+
+
+def described(fit: accumax.Fit) -> str:
+    words = [f"size {fit.size}"] * bool(fit.size) + ["remat"] * fit.remat
+    words += [f"tiles of {fit.max_array_bytes >> 20} MiB"] if fit.max_array_bytes else []
+    return ", ".join(words) or "plain"
+
+
+def within_the_budget(model: Model, job: Job, plain: Cost) -> Row:
+    fit, seconds = planned(job, model.budget)
+    chosen = accumax.microbatch(job.step, job.batch, fit.size, max_array_bytes=fit.max_array_bytes, remat=fit.remat)
+    row: Row = {"plain GiB": plain.peak, "budget": model.budget, "GiB": fit.peak_bytes / 2**30, "plan": described(fit)}
+    row |= {"multiplications": fit.multiplications, "programs": len(fit.tried)}
+    return row | {"wait": seconds / cost(job, chosen).in_all}
+
+
+def on_a_whole_card(model: Model, job: Job, plain: Cost, work: int) -> Row:
+    """The grid goes from the fewest multiplications to the most, so its best is the first setting that fits."""
+    fit, by_hand = planned(job, CARD)[0], 1.0
+    for remat, limit in itertools.product((False, True), (None, "1GiB", "256MiB")) if plain.peak > CARD else ():
+        step = accumax.microbatch(job.step, job.batch, model.size, max_array_bytes=limit, remat=remat)
+        if cost(job, step).peak <= CARD:
+            by_hand = multiplications(step, *job.args) / work
+            break
+    row: Row = {"GiB": fit.peak_bytes / 2**30, "plan": described(fit), "programs": len(fit.tried)}
+    return row | {"multiplications": fit.multiplications, "the best of a grid": by_hand}
+
+
+def offloaded() -> Row:
+    fit = planned(real_models.transformers_llama(False, accumax.offload), 20)[0]
+    row: Row = {"": "transformers' Llama, with offload", "budget": 20, "GiB": fit.peak_bytes / 2**30}
+    return row | {"plan": described(fit), "multiplications": fit.multiplications, "programs": len(fit.tried)}
 
 
 def run() -> Iterator[Table]:
     h100_target.prepare(h100_target.NO_REMAT)
-    rows: list[Row] = []
-    for name, model in MODELS.items():
-        rows.append({"": name, "difference, millionths": 1e6 * difference(model)})
+    by_hand, tight, roomy = list[Row](), list[Row](), list[Row]()
+    for name, model in list(MODELS.items())[: sized(None, 1)]:
+        by_hand.append({"": name, "difference, millionths": 1e6 * difference(model)})
         if sized(False, True):
             continue
         job = model.job(False)
-        step = with_remedies(model, job, "256MiB")
-        (plain, plain_seconds), (peak, seconds) = cost(job, job.step), cost(job, step)
-        times = multiplications(step, *job.args) / multiplications(job.step, *job.args)
-        rows[-1] |= {"plain GiB": plain, "GiB": peak, "multiplications": times, "tracing": seconds / plain_seconds}
+        step, work = with_remedies(model, job, "256MiB"), multiplications(job.step, *job.args)
+        plain, ours = cost(job, job.step), cost(job, step)
+        by_hand[-1] |= {"GiB": ours.peak, "multiplications": multiplications(step, *job.args) / work}
+        by_hand[-1] |= {"tracing": ours.tracing / plain.tracing}
+        tight.append({"": name} | within_the_budget(model, job, plain))
+        roomy.append({"": name} | on_a_whole_card(model, job, plain, work))
+        print(by_hand[-1], tight[-1], roomy[-1], sep="\n", file=sys.stderr, flush=True)
         jax.clear_caches()
-    yield Table("H100: other people's steps under microbatch, with remat=True and tiles of 256 MiB", rows)
+    yield Table("H100: other people's steps under accumax.jit", [*tight, *sized(lambda: [offloaded()], list)()])
+    yield Table(f"H100: the same, given {CARD} GiB", roomy)
+    yield Table("H100: the same under microbatch, with remat=True and tiles of 256 MiB", by_hand)

@@ -21,6 +21,7 @@ from jax import Array
 from benchmarks.harness import Tree
 
 os.environ["KERAS_BACKEND"] = "jax"
+Wrapper = Callable[[optax.GradientTransformation], optax.GradientTransformation]
 
 
 class Job(NamedTuple):
@@ -61,8 +62,8 @@ def next_token_loss(logits: Array, tokens: Array, mask: Array) -> Array:
     return (losses * mask[:, 1:]).sum() / mask[:, 1:].sum()
 
 
-def optax_job(tiny: bool, loss_fn: Callable[..., Array], shapes: Tree, batch: Tree) -> Job:
-    tx = optimizer(tiny)
+def optax_job(tiny: bool, loss_fn: Callable[..., Array], shapes: Tree, batch: Tree, wrap: Wrapper | None = None) -> Job:
+    tx = wrap(optimizer(tiny)) if wrap else optimizer(tiny)
 
     def step(params: Tree, opt_state: Tree, batch: Tree, key: Array) -> Tree:
         loss, grads = jax.value_and_grad(loss_fn)(params, batch, key)
@@ -143,7 +144,7 @@ def keras_resnet(tiny: bool) -> Job:
     )
 
 
-def transformers_llama(tiny: bool) -> Job:
+def transformers_llama(tiny: bool, wrap: Wrapper | None = None) -> Job:
     from transformers import FlaxLlamaForCausalLM, LlamaConfig
 
     vocabulary, shape = (512, (4, 32)) if tiny else (128_256, (8, 4096))
@@ -165,10 +166,10 @@ def transformers_llama(tiny: bool) -> Job:
         return next_token_loss(logits, *batch)
 
     batch = integers(tiny, vocabulary, *shape), real_tokens(tiny, *shape)
-    return optax_job(tiny, loss_fn, model.params_shape_tree, batch)
+    return optax_job(tiny, loss_fn, model.params_shape_tree, batch, wrap)
 
 
-def tunix_qwen(tiny: bool, own_remat: bool = False) -> Job:
+def tunix_qwen(tiny: bool) -> Job:
     """Qwen3 in NNX, with LoRA on its projections."""
     spec = importlib.util.find_spec("tunix") if "tunix" not in sys.modules else None
     for package in ("", ".models", ".models.qwen3", ".generate", ".utils") if spec else ():
@@ -180,7 +181,7 @@ def tunix_qwen(tiny: bool, own_remat: bool = False) -> Job:
     from tunix.models.qwen3 import model as qwen
 
     dtype, shape = (jnp.float32, (4, 32)) if tiny else (jnp.bfloat16, (8, 4096))
-    remat = qwen.RematConfig.DECODER if own_remat else qwen.RematConfig.NONE
+    remat = qwen.RematConfig.NONE
     config = dataclasses.replace(qwen.ModelConfig.qwen3_8b(), dtype=dtype, param_dtype=dtype, remat_config=remat)
     if tiny:
         sizes = {"embed_dim": 32, "hidden_dim": 96, "num_heads": 4, "num_kv_heads": 2, "head_dim": 8}

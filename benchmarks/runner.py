@@ -14,7 +14,18 @@ from pathlib import Path
 
 from benchmarks.harness import TINY, Table
 
-SUITES = ["splitting", "accumulation", "steps", "gradients", "mining", "optimizers", "compilation", "sparse", "tables"]
+SUITES = [
+    "fitting",
+    "splitting",
+    "accumulation",
+    "steps",
+    "gradients",
+    "mining",
+    "optimizers",
+    "compilation",
+    "sparse",
+    "tables",
+]
 SUITES += ["growth", "one_card", "ragged", "devices", "quality", "selection"]
 H100_SUITES = ["h100", "h100_memory", "h100_language_model", "h100_remat", "h100_devices"]
 MODEL_SUITES = ["models"]  # These need the packages of `make bench-models`.

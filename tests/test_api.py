@@ -19,6 +19,7 @@ FOLDERS = [
     "_window",
     "_grad",
     "_step",
+    "_fit",
     "_tools",
     "_flax",
 ]

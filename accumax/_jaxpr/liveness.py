@@ -12,9 +12,9 @@ class Lifetime(NamedTuple):
     nbytes: float
 
 
-def live_bytes(lifetimes: Iterable[Lifetime], operations: int = 0) -> np.ndarray:
+def live_bytes(lifetimes: Iterable[Lifetime] | np.ndarray, operations: int = 0) -> np.ndarray:
     """Return the bytes that are alive during each operation: its operands, its results, and all that wait for later."""
-    born, dies, nbytes = np.array(list(lifetimes), float).reshape(-1, 3).T
+    born, dies, nbytes = np.reshape(lifetimes if isinstance(lifetimes, np.ndarray) else list(lifetimes), (-1, 3)).T
     count = max(operations, int(dies.max(initial=0)) + 1) + 1
     changes = np.bincount(born.astype(int), nbytes, count) - np.bincount(dies.astype(int) + 1, nbytes, count)
     return np.cumsum(changes)[:-1]

@@ -128,6 +128,10 @@ def traits_of(eqn: JaxprEqn) -> Traits:
     return PRIMITIVES.get(name_of(eqn), UNKNOWN)
 
 
+def is_elementwise(traits: Traits) -> bool:
+    return traits.axes is axes.elementwise
+
+
 def groups(eqn: JaxprEqn) -> Iterable[Group]:
     """Return the indices along which an equation can be run in parts."""
     if name_of(eqn) == "pure_callback":  # It is not in the table, since no callback is as cheap as those are.

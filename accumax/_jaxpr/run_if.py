@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from accumax._jaxpr.interpreter import trace
+from accumax._jaxpr.interpreter import trace, type_of
 from accumax._util.checks import is_traced
+from accumax._util.sharding import in_memory_of, is_on_host
 
 Carry = TypeVar("Carry")
 
@@ -22,7 +23,14 @@ def run_if(run: Array | bool, fn: Callable[[Carry], Carry], carry: Carry, *, sel
     if not is_traced(run):  # Outside `jit`, a loop would be compiled anew on every call.
         return fn(carry) if run else carry
     # A custom_jvp must get all that is differentiated as arguments, so `fn` may not stay a closure.
-    return (_select if select else _loop)(jnp.asarray(run), trace(fn, carry).closure_converted(), carry)
+    traced = trace(fn, carry)
+    results = traced.as_results(list(map(type_of, traced.program.outputs)))
+    if any(map(is_on_host, jax.tree.leaves(results))):
+        # A choice between two host arrays would bring both to the device on every call. And a state that has been
+        # restored onto the device must go back before the loop, whose carry cannot change its place.
+        select, carry = False, jax.tree.map(in_memory_of, carry, results)
+        traced = trace(fn, carry)
+    return (_select if select else _loop)(jnp.asarray(run), traced.closure_converted(), carry)
 
 
 def _while(run: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:

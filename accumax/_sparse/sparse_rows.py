@@ -20,7 +20,7 @@ from accumax._util.checks import checked_transform
 from accumax._util.dtypes import dtype_of
 from accumax._util.leading_axis import put_rows, whole_rows
 from accumax._util.per_tensor import Mask, find_tables
-from accumax._util.protocol import states_that
+from accumax._util.protocol import is_for_rows, states_that
 from accumax._util.sharding import initializer, match_type
 from accumax._util.sums import Rows, weighted
 from accumax._util.trees import Argument, Path, PyTree, describe, describe_all, flatten_named, is_absent
@@ -55,7 +55,11 @@ def sparse_rows(inner: optax.GradientTransformation) -> optax.GradientTransforma
 
     @initializer
     def init(params: PyTree) -> optax.OptState:
-        state = inner.init(params)
+        token = is_for_rows.set(True)
+        try:
+            state = inner.init(params)
+        finally:
+            is_for_rows.reset(token)
         if states_that(state, lambda x: x.holds_gradients):
             raise ValueError(
                 "sparse_rows(accumulate(...)) would lose gradients, because the rows differ from call to call; so "

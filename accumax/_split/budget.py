@@ -29,6 +29,8 @@ class Choice(NamedTuple):
     plan: Plan | None  # None to run the program whole.
     microbatches: Microbatches
     obstacle: Obstacle | None  # Why little or nothing is saved, if there is much to save.
+    meeting: Node | None = None  # Where the examples meet, if that costs a pass.
+    kept_whole: Sequence[Value] = ()  # The values with examples that the plan does not cut.
 
 
 @dataclasses.dataclass
@@ -93,20 +95,21 @@ def _within_budget(
             cost = f"take {planner.passes} passes over the microbatches"
         elif (times := (plan := planner.plan()).multiplications / max(work(graph.nodes), 1)) > MAX_WORK:
             cost = f"take {times:.1f} times the multiplications"
-        elif (kept := _kept_whole(plan, kinds)) > enough:
+        elif (kept := activation_bytes(whole := _kept_whole(plan, kinds))) > enough:
             cost, cause = f"keep {format_bytes(kept)} of them whole", _largest_stuck(kinds.stuck)
         else:
-            return Choice(plan, microbatches, _unseen(graph, kinds, closed, enough))
+            meeting = planner.first_meeting() if planner.passes > 1 else None
+            return Choice(plan, microbatches, _unseen(graph, kinds, closed, enough), meeting, whole)
         cause = closed.meeting or cause or planner.first_meeting()
         obstacle = obstacle or Obstacle(cause, activations, cost, _loop_around(cause, closed))
     unseen = _unseen(graph, kinds, closed, MAX_WHOLE_BYTES)
     return Choice(None, microbatches, obstacle if activations > MAX_WHOLE_BYTES else unseen)
 
 
-def _kept_whole(plan: Plan, kinds: Kinds) -> int:
-    """Return the bytes that stay whole because examples meet. An output does anyway, and so does a draw of `gamma`."""
+def _kept_whole(plan: Plan, kinds: Kinds) -> list[Value]:
+    """Return the values that stay whole because examples meet. An output does anyway, and so does a draw of `gamma`."""
     kept = [x for x in plan.whole_values() if x in kinds.cuts and not x.outputs]
-    return activation_bytes(x for x in kept if not (x.node and x.node.role == "draw"))
+    return [x for x in kept if not (x.node and x.node.role == "draw")]
 
 
 def _unseen(graph: Graph, kinds: Kinds, closed: _Closed, enough: float) -> Obstacle | None:

@@ -23,6 +23,8 @@ from accumax._jaxpr.interpreter import Atom, Program, type_of
 from accumax._jaxpr.primitives import PRIMITIVES
 from accumax._split.graph import Construct, Graph, Node, Scope, Value
 
+WITH_POLICY = "with_policy"  # A named scope around the backward pass of a checkpoint that may have saved residuals.
+
 
 def graph_of(program: Program, closed: Collection[JaxprEqn] = (), *, opens_splits: bool = True) -> Graph:
     """Return the live part of a program. The equations in `closed` stay single nodes, whatever they hold."""
@@ -70,7 +72,8 @@ class _Builder:
             return self._region(eqn, "split", operands, at) if opens else self._primitive(eqn, operands, at)
         if body := definition_of(eqn):
             if call and call.settings.get("differentiated"):  # JAX names it so only when it lowers.
-                at = at._replace(name_stack=at.name_stack.extend("checkpoint"))
+                scopes = at.name_stack.extend("checkpoint")
+                at = at._replace(name_stack=scopes.extend(WITH_POLICY) if eqn.params.get("policy") else scopes)
                 operands = self._barrier(eqn, operands, call.held(len(operands)), at)
             origin = at.origin or (eqn if is_librarys(eqn) or not bodies(eqn) else None)
             has_own_derivative = at.has_own_derivative or name in CUSTOM_DERIVATIVES

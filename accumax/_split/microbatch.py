@@ -14,11 +14,12 @@ from jax import Array
 from accumax._jaxpr.interpreter import READS_VALUES
 from accumax._split.split_call import Split, split_call
 from accumax._util.checks import check_function, optional_bytes, optional_count
-from accumax._util.trees import Argument, PyTree, find_nodes, is_array, is_instance_of
+from accumax._util.nnx_objects import as_states, moved_on, nnx_objects, on_copies
+from accumax._util.trees import Argument, PyTree, is_array
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_TAG = "accumax.microbatch"
+_RECORD = "_accumax_split_function"
 
 
 @overload
@@ -67,8 +68,9 @@ def microbatch(
         fun: Any function. Leave it out to get a decorator.
         argnums: The positions of the arguments that hold the batch. Each may be a tree of arrays. The largest array
             gives the number of examples, and others of any shape may be beside it.
-        microbatch_size: The most examples at a time, or None for all, which needs no `argnums`. It need not divide the batch. On a mesh it counts
-            the examples of all devices, and a device along an explicit axis gets at least one.
+        microbatch_size: The most examples at a time, or None for all, which needs no `argnums`. It need not divide the
+            batch. On a mesh it counts the examples of all devices, and a device along an explicit axis gets at least
+            one.
         argnames: The names of further arguments that hold the batch.
         in_axes: The axis of the examples: one for all, or one for each of `argnums` and then of `argnames`.
         max_array_bytes: Bytes, or a string such as `"512MiB"`. A larger array inside a microbatch, such as attention
@@ -107,14 +109,33 @@ def microbatch(
     def decorate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
         check_function("fun", fun, "a function, or argnums= and microbatch_size= by name for a decorator")
 
-        @functools.wraps(fun, updated=())
-        def split_fun(*args: Argument, **kwargs: Argument) -> PyTree:
-            found = [_locate(fun, place, args, kwargs) for place in places]
-            return _split_by_arguments(fun, args, kwargs, dict(zip(found, axes, strict=True)), split)
+        def under(cuts_in_two: bool) -> Callable[..., PyTree]:
+            @functools.wraps(fun, updated=())
+            def split_fun(*args: Argument, **kwargs: Argument) -> PyTree:
+                found = [_locate(fun, place, args, kwargs) for place in places]
+                return _split_by_arguments(fun, args, kwargs, dict(zip(found, axes, strict=True)), split, cuts_in_two)
 
+            return split_fun
+
+        split_fun = under(cuts_in_two=False)
+        vars(split_fun)[_RECORD] = SplitFunction(split_fun, fun, under(cuts_in_two=True))
         return split_fun
 
     return decorate if fun is None else decorate(fun)
+
+
+class SplitFunction(NamedTuple):
+    """What `check_exact` needs to know of a function that `microbatch` has returned."""
+
+    split: Callable[..., PyTree]
+    unsplit: Callable[..., PyTree]
+    in_two_at_least: Callable[..., PyTree]
+
+    @staticmethod
+    def of(fn: object) -> "SplitFunction | None":
+        """A wrapper, such as `jax.jit`, has a copy of the attributes of what it wraps, but is another function."""
+        record = getattr(fn, _RECORD, None)
+        return record if record and record.split is fn else None
 
 
 def checked_remat(remat: object) -> bool:
@@ -153,6 +174,7 @@ def _split_by_arguments(
     kwargs: Mapping[str, Argument],
     axes: Mapping[int | str, int],
     split: Split,
+    cuts_in_two: bool,
 ) -> PyTree:
     """Return `fun(*args, **kwargs)`, as a split call. `axes` go by the batch's positions or names."""
     given: dict[int | str, Argument] = {**dict(enumerate(args)), **kwargs}
@@ -161,37 +183,23 @@ def _split_by_arguments(
     arrays = {i: x for i, x in enumerate(leaves) if is_array(x)}
     split = dataclasses.replace(split, axes=_axes_of_examples(given, axes) if split.size else (None,) * len(arrays))
 
+    if cuts_in_two and split.size:
+        examples = max(x.shape[axis] for x, axis in zip(arrays.values(), split.axes, strict=True) if axis is not None)
+        split = dataclasses.replace(split, size=min(split.size, math.ceil(examples / 2)))
+
     def call(arrays: dict[int, Array], values: Sequence[Argument]) -> PyTree:
         merged = dict(zip(given, values, strict=True))
         merged.update(zip(axes, treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]), strict=True))
         return fun(*(merged[i] for i in range(len(args))), **{name: merged[name] for name in kwargs})
 
     try:
-        if _nnx_objects(values := list(given.values())):
-            return _with_objects(call, arrays, values, split)
+        if nnx_objects(values := list(given.values())):
+            with as_states(values) as states:
+                return moved_on(split_call(lambda x: on_copies(functools.partial(call, x), states), arrays, split))
         # As under `jax.jit`, the function gets containers of its own, so that it leaves no tracer in the caller's.
         return split_call(lambda arrays: call(arrays, jax.tree.map(lambda x: x, values)), arrays, split)
     except READS_VALUES:  # If the function may not do that here, it fails again, with the plain message.
         return fun(*args, **kwargs)
-
-
-def _nnx_objects(tree: PyTree) -> list[PyTree]:
-    return find_nodes(tree, lambda x: is_instance_of(x, "flax.nnx", "Pytree", "Variable"))
-
-
-def _with_objects(call: Callable[[PyTree, PyTree], PyTree], batch: PyTree, args: PyTree, split: Split) -> PyTree:
-    """Split `call(batch, args)` on copies of the NNX objects in `args`, and move the originals on as those did."""
-    from flax import nnx  # It may not be installed, unless the user has made such objects.
-
-    with nnx.update_context(_TAG):
-        pure = nnx.to_tree(args, ctxtag=_TAG)
-
-        def on_copies(batch: PyTree) -> PyTree:
-            copies = nnx.from_tree(jax.tree.map(lambda x: x, pure), ctxtag=_TAG, is_inner=True)
-            result = call(batch, copies)
-            return nnx.to_tree((_nnx_objects(copies), result), ctxtag=_TAG)
-
-        return nnx.from_tree(split_call(on_copies, batch, split), ctxtag=_TAG, is_inner=False)[1]
 
 
 class _Leaf(NamedTuple):

@@ -33,6 +33,10 @@ class Obstacle(NamedTuple):
         )
         return f"{cause} {outcome} You can {'; or '.join([*remedies[:1], _OTHER_REMEDIES, *remedies[1:]])}."
 
+    @property
+    def cause(self) -> str:
+        return self._cause()[0]
+
     def _cause(self) -> tuple[str, list[str]]:
         node, line = self.node, at_line(self.node)
         if self.loop:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from accumax._jaxpr.interpreter import Program, as_shape, shape_of, trace
@@ -77,7 +79,8 @@ class Passes(NamedTuple):
             pairs = zip(found, stage.stores.values(), strict=True)
             return [x if isinstance(kind, Cut) else on_current_mesh(x) for x, kind in pairs]
 
-        counter = jnp.zeros((), jnp.int32)  # It has the current mesh in its type, as the loop's own will.
+        mesh = jax.sharding.get_abstract_mesh()  # The loop's own counters will have it in their types.
+        counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=None if mesh.empty else NamedSharding(mesh, P()))
         return trace(results, counter, counter, read).program
 
     def _pass(self, stage: Stage, read: Sequence[PyTree], given: Mapping[Value, Sum], repeats: int) -> list[PyTree]:

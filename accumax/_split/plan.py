@@ -43,6 +43,10 @@ class Plan(NamedTuple):
         return made.union(*(stage.stores for stage in self.stages))
 
     @property
+    def passes(self) -> int:
+        return len(self.stages) // 2
+
+    @property
     def multiplications(self) -> int:
         return work(task.node for stage in self.stages for task in stage.tasks)
 

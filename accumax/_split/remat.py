@@ -13,16 +13,17 @@ import collections
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import jax
 from jax.extend.source_info_util import NameStack
 
 from accumax._jaxpr.calls import CallPrimitive, Scan
 from accumax._jaxpr.liveness import Lifetime
+from accumax._split.building import WITH_POLICY
 from accumax._split.graph import Graph, Node, Scope, Value
 from accumax._split.plan import takes_memory, work
 from accumax._split.residuals import brought_into, is_residual
 from accumax._split.segments import Operation, plan_segments
 from accumax._split.units import Unit
+from accumax._util.sharding import is_on_host
 
 
 def with_remat(graph: Graph) -> Graph:
@@ -146,14 +147,9 @@ def _stays_alone(unit: Unit) -> bool:
     return _cannot_repeat(unit) or is_split_call or (unit.inner is not None and unit.inner.name == "scan")
 
 
-def _is_users_choice(value: Value) -> bool:
-    """Recognise what a checkpoint of the user's has saved, or has offloaded to the host."""
-    is_offloaded = getattr(value.type, "memory_space", None) == jax.memory.Space.Host
-    return is_offloaded or any(_is_in_checkpoint(x) for x in value.readers)
-
-
-def _is_in_checkpoint(node: Node) -> bool:
-    return any(x.name == "checkpoint" for x in node.name_stack.stack)
+def _is_users_choice(value: Value, scope_name: str) -> bool:
+    """Recognise what the user has offloaded to the host, or what is read inside a checkpoint of this name."""
+    return is_on_host(value.type) or any(x.name == scope_name for node in value.readers for x in node.name_stack.stack)
 
 
 class _Copies:
@@ -208,7 +204,7 @@ def _with_copies(
 ) -> list[Node]:
     """Return the nodes of a scope, in which the later phases read copies of the values that are dropped."""
     droppable = {x: unit for unit in segment_of for x in unit.results if x not in unit.kept and not x.outputs}
-    dropped = {x: unit for x, unit in droppable.items() if not _is_users_choice(x)}
+    dropped = {x: unit for x, unit in droppable.items() if not _is_users_choice(x, "checkpoint")}
     last_read = {x: unit.number for unit in units for x in unit.operands}
     last_read |= {x: len(units) for unit in units for x in unit.results if x.outputs or _leaves_scope(x)}
     copies: dict[tuple[tuple[int, int], int], _Copies] = {}  # For each segment, and each phase that reads from it.
@@ -306,7 +302,8 @@ def _copy_body(forward: Unit, backward: Unit, stacked: Mapping[Value, Value]) ->
     earlier, later = forward.inner, backward.inner
     assert earlier
     assert later
-    saved = {there for here, there in stacked.items() if _is_users_choice(here)}
+    # What a policy has saved stays. The mere inputs of a checkpoint around a part of the body are recomputed.
+    saved = {there for here, there in stacked.items() if _is_users_choice(here, WITH_POLICY)}
     body = [x for x in Unit.all_of(forward.nodes, earlier) if not (x.is_own_link or _cannot_repeat(x))]
     dropped = {x: unit for unit in body for x in unit.results if x not in saved}
     wanted = {here: there for here, there in stacked.items() if there in dropped}

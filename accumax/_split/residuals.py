@@ -2,7 +2,7 @@
 
 import dataclasses
 
-import jax
+from jax.extend.core import unmapped_aval
 
 from accumax._split.graph import Node, Scope, Value
 
@@ -35,7 +35,7 @@ def brought_into(scope: Scope, value: Value, links: list[Node]) -> Value:
     elif leave := next((x for x in value.readers if x.name == "leave" and x.scope is earlier), None):
         stack = leave.results[0]
     else:
-        stack = Value(jax.ShapeDtypeStruct((earlier.length, *value.shape), value.type.dtype), earlier.parent or scope)
+        stack = Value(unmapped_aval(earlier.length, 0, value.type), earlier.parent or scope)
         value.readers.append(link("leave", value, stack, earlier))
     later = scope.path[len(earlier.path) - 1]
     return link("enter", stack, Value(value.type, later), later).results[0]

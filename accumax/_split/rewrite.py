@@ -30,6 +30,8 @@ class Rewrite:
     size: int | None = None
     max_array_bytes: int | None = None
     remat: bool = False
+    devices: int = 1  # So many share the examples, where the types of the inputs may not say so.
+    is_quiet: bool = False  # Whoever chose the settings will measure what they save, so nothing is refused.
     is_part: bool = False  # The program is a stage of another, or a tile.
     ceiling: float = math.inf  # Inside a tile, only arrays of fewer elements than the one it is cut from are cut again.
     is_differentiated: bool = False  # The program and its derivative must draw the same random numbers.
@@ -64,14 +66,15 @@ class Rewrite:
     ) -> tuple[Graph | None, Obstacle | None]:
         """Return a graph of one node, which runs the passes over the microbatches; or None to run the program whole."""
         axes = {i: axis for i, axis in enumerate(self.axes) if axis is not None}
-        microbatches = Microbatches.along([(args[i], axis) for i, axis in axes.items()], self.size)
+        microbatches = Microbatches.along([(args[i], axis) for i, axis in axes.items()], self.size, self.devices)
         if microbatches.number == 1:
             return None, None
         merges_terms = merges_terms or self.max_array_bytes is not None
-        plan, microbatches, obstacle = choose_plan(
+        plan, microbatches, obstacle, *_ = choose_plan(
             program, axes, microbatches, merges_terms=merges_terms, folds_keys=not self.is_differentiated
         )
-        if obstacle and self.does_nothing_inside:  # With another remedy it is no loss to run as one batch.
+        # With another remedy it is no loss to run as one batch.
+        if obstacle and self.does_nothing_inside and not self.is_quiet:
             if obstacle.cost:
                 raise ValueError(str(obstacle))
             warn(str(obstacle))
@@ -89,7 +92,8 @@ class Rewrite:
         return graph_of(trace(functools.partial(emit, moved), args).program, opens_splits=False) if moved else graph
 
     def _warn_if_nothing_is_saved(self, graph: Graph, obstacle: Obstacle | None) -> None:
-        if self.is_part or self.remat or not self.max_array_bytes or any(x.name == "loop" for x in graph.nodes):
+        has_tiles = any(x.name == "loop" for x in graph.nodes)
+        if self.is_part or self.is_quiet or self.remat or has_tiles or not self.max_array_bytes:
             return
         if reason := nothing_to_tile(graph, self.max_array_bytes):
             warn(f"{reason} {obstacle}" if obstacle else reason)

@@ -125,14 +125,14 @@ class Microbatches(NamedTuple):
         return cls.in_runs(examples, size or examples, max(map(row_devices, jax.tree.leaves(batch))))
 
     @classmethod
-    def along(cls, arrays: Sequence[tuple[Array, int]], size: int | None) -> "Microbatches":
+    def along(cls, arrays: Sequence[tuple[Array, int]], size: int | None, devices: int = 1) -> "Microbatches":
         """Plan for arrays with these axes of examples. Each device along explicit axes gets at least one of them."""
         if not arrays or size is None:
             return cls(0, 1, 1)
         explicit = math.lcm(*(device_count(mesh_of(x), as_axes(typed_spec(x)[axis])) for x, axis in arrays))
         automatic = max(device_count(mesh_of(x), mesh_of(x).auto_axes) for x, _ in arrays)
         (first, axis), size = arrays[0], max(size - size % explicit, explicit)
-        return cls.in_runs(first.shape[axis], size, explicit * automatic)
+        return cls.in_runs(first.shape[axis], size, math.lcm(explicit * automatic, devices))
 
     @classmethod
     def in_runs(cls, examples: int, size: int, devices: int) -> "Microbatches":

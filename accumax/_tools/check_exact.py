@@ -1,42 +1,42 @@
-"""`check_exact`: proof that a gradient function gives what the whole batch gives."""
+"""`check_exact`: proof that a step, or a gradient function, gives what the whole batch gives."""
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax import Array
 
 from accumax._grad.batch_grad import GradientFunction
-from accumax._grad.call import GradCall, GradFn, GradInfo
+from accumax._grad.call import GradCall, GradInfo
 from accumax._grad.chunked import as_plain_call
 from accumax._grad.destination import Destination
 from accumax._grad.examples import Examples, spread_weights
 from accumax._grad.gradient import gradient
 from accumax._grad.loss import Loss
-from accumax._jaxpr.calls import bind_through, name_of
-from accumax._jaxpr.flow import NOTHING, Facts, Flow
-from accumax._jaxpr.interpreter import Program, bind, run, trace, type_of
-from accumax._jaxpr.primitives import traits_of
+from accumax._jaxpr.interpreter import trace
 from accumax._mining.selectors import Selection
 from accumax._sparse.row_sparse import RowSparse, is_sparse
 from accumax._split.slicing import Microbatch
+from accumax._tools.check_step import check_step, is_split_function
+from accumax._tools.roundings import Roundings, distance, percent
 from accumax._util.dtypes import is_inexact, widen
 from accumax._util.leading_axis import leading_size
-from accumax._util.rounding import noise_for
 from accumax._util.sharding import Axes, device_count, trainable
 from accumax._util.sums import average, weighted
 from accumax._util.trees import Argument, Path, PyTree, describe, flatten_named, is_absent
 
 
-def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument, **grad_fn_keywords: Argument) -> None:
-    """Raise unless `grad_fn` gives the gradient, the loss and the metrics of the whole batch.
+def check_exact(grad_fn: Callable[..., PyTree], *args: Argument, **keywords: Argument) -> None:
+    """Raise unless a function gives what the whole batch gives in plain JAX. No argument is consumed or changed.
 
+    A function from `accumax.jit` or `microbatch` runs split and plain, and all its results are compared. If it would
+    not split a batch as small as this one, the batch is cut in two.
+
+    For one from `batch_grad`, the gradient, the loss and the metrics are compared.
     The batch runs once as `grad_fn` is configured, through the backward pass that `make_step` uses. If it is no larger
     than `microbatch_size`, it is cut in two. It then runs through plain `jax.grad` of the loss: in one call, with
     `chunked` as a plain call too. Leave dropout on, except beside `exact=False` or `axis_name`, where each call of the
@@ -48,14 +48,12 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
     and no mesh, as for a step under `pmap`, the batch is that of a single device.
 
     Args:
-        grad_fn: What `batch_grad` or `accumax.flax.module_grad` returned.
-        params: The parameters, or the module. They do not change.
-        batch: A batch that is small enough to differentiate whole. Give its examples unequal padding.
-        *args: Further arguments for `grad_fn`.
-        **grad_fn_keywords: Keywords for `grad_fn`.
+        grad_fn: What `accumax.jit`, `microbatch`, `batch_grad` or `accumax.flax.module_grad` returned.
+        *args: Its arguments, with a batch that is small enough to run whole. Give the examples unequal padding.
+        **keywords: Its keywords.
 
     Raises:
-        ValueError: With the parameter that differs most, the size of the difference, and its likely causes.
+        ValueError: With the result or the parameter that differs most, the size of the difference, and its likely causes.
 
     Examples:
         >>> check_exact(accumax.batch_grad(lambda w, x: w * x, microbatch_size=2), 1.0, jnp.arange(4.0))
@@ -64,12 +62,21 @@ def check_exact(grad_fn: GradFn, params: PyTree, batch: PyTree, *args: Argument,
         Traceback (most recent call last):
         ValueError: grad_fn differs from the whole batch: the gradient by 27.8% of its norm, ...
     """
-    if not isinstance(grad_fn, GradientFunction):
+    if isinstance(grad_fn, GradientFunction):
+        _check_gradient(grad_fn, *args, **keywords)
+    elif is_split_function(grad_fn):
+        check_step(grad_fn, args, keywords)
+    else:
         raise TypeError(
-            f"grad_fn={grad_fn!r} cannot be run on a whole batch. Pass what batch_grad or module_grad returned, with "
-            "no jax.jit or other wrapper around it."
+            f"grad_fn={grad_fn!r} cannot be run on a whole batch. Pass what accumax.jit, microbatch, batch_grad or "
+            "module_grad returned, with no jax.jit or other wrapper around it."
         )
-    grad_fn.with_call(_check, params, batch, args, grad_fn_keywords)
+
+
+def _check_gradient(
+    grad_fn: GradientFunction, params: PyTree, batch: PyTree, *args: Argument, **keywords: Argument
+) -> None:
+    grad_fn.with_call(_check, params, batch, args, keywords)
 
 
 def _check(call: GradCall) -> None:
@@ -153,7 +160,7 @@ class _WholeBatch:
         with as_plain_call(True):
             self._traced = trace(_on_one_device(results, call.options.axes), 1.0)
         self._args = [*self._traced.program.constants.values(), jnp.ones(())]
-        self._roundings = _Roundings(self._traced.program.opened())
+        self._roundings = Roundings(self._traced.program.opened())
         self.results: _Compared = jax.jit(lambda fn: fn(1.0))(self._traced.closure_converted())
         self.tolerances: _Compared = self._traced.as_results(self._roundings.relative())
 
@@ -175,32 +182,22 @@ def _differences(
 ) -> Iterator[_Difference]:
     """Yield what rounding does not explain. `part` picks the values that `found` stands for."""
     for i, (name, x, true) in enumerate(zip(names, found, part(whole.results), strict=True)):
-        error, norm = _distance(x, true), _distance(np.zeros(np.shape(true)), true)
+        error, norm = distance(x, true), distance(np.zeros(np.shape(true)), true)
         tolerance = part(whole.tolerances)[i]
         if error <= tolerance * norm:
             continue
-        floor = 2 * max(_distance(part(run)[i], true) for run in whole.jittered) if is_inexact(true) else 0
+        floor = 2 * max(distance(part(run)[i], true) for run in whole.jittered) if is_inexact(true) else 0
         if not error <= floor:
             scale = norm or error
             yield _Difference(name, error / scale, max(tolerance, floor / scale))
 
 
-def _distance(x: PyTree, true: PyTree) -> float:
-    x, true = np.asarray(x).astype(complex), np.asarray(true).astype(complex)
-    # The metrics of padding may be infinite or NaN. Such an entry says nothing of the size of the others.
-    return float(np.linalg.norm((x - np.where(np.isfinite(true), true, 0))[np.isfinite(true)]))
-
-
 def _refuse(wrong: list[_Difference], causes: Iterator[str]) -> None:
-    listed = ", ".join(f"{x.name} by {_percent(x.share)} of its norm" for x in wrong)
+    listed = ", ".join(f"{x.name} by {percent(x.share)} of its norm" for x in wrong)
     raise ValueError(
-        f"grad_fn differs from the whole batch: {listed}, where rounding explains {_percent(wrong[0].tolerance)}. "
+        f"grad_fn differs from the whole batch: {listed}, where rounding explains {percent(wrong[0].tolerance)}. "
         "Likely causes:" + "".join(f"\n- {cause}" for cause in causes)
     )
-
-
-def _percent(share: float) -> str:
-    return np.format_float_positional(100 * share, precision=3, fractional=False, trim="-") + "%"
 
 
 def _causes(call: GradCall) -> Iterator[str]:
@@ -226,76 +223,3 @@ def _on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTre
         return jax.tree.map(lambda x: x[0], jax.vmap(inner, axis_name=axes[0], axis_size=1)())
 
     return mapped
-
-
-_SUMS = ("dot_general", "conv_general_dilated", "reduce_sum", "add", "add_any", "sub", "scatter-add")
-_BFLOAT16 = 2.0**-7
-# Unless told otherwise, an accelerator rounds the factors of a float32 product: a GPU to TF32, a TPU to bfloat16.
-_DEFAULT_PRODUCT = {"gpu": 2.0**-10, "tpu": _BFLOAT16}
-
-
-def _spacing(eqn: JaxprEqn) -> float:
-    """Return the relative spacing of the numbers that an equation rounds to, or 0 if it has no floating result."""
-    dtypes = [getattr(type_of(x), "dtype", bool) for x in eqn.outvars]
-    spacing = max((float(jnp.finfo(x).eps) for x in dtypes if jnp.issubdtype(x, jnp.inexact)), default=0)
-    if spacing and traits_of(eqn).role == "product" and eqn.params.get("precision") != (lax.Precision.HIGHEST,) * 2:
-        return max(spacing, _DEFAULT_PRODUCT.get(jax.default_backend(), 0))
-    return spacing
-
-
-class _Roundings:
-    """How far rounding alone can move each result of a program, when its sums are taken in another order.
-
-    The program is a forward and a backward pass, whose last input is the cotangent that the latter starts from.
-    """
-
-    def __init__(self, program: Program) -> None:
-        def of_cotangent(eqn: JaxprEqn, spacings: Facts) -> Facts:
-            return spacings | {_spacing(eqn)} if spacings else NOTHING
-
-        def of_arithmetic(eqn: JaxprEqn, spacings: Facts) -> Facts:
-            # A cast gives the same bits in any order. What follows a cast to 8 bits is computed in more.
-            return spacings if name_of(eqn) == "convert_element_type" else spacings | {min(_spacing(eqn), _BFLOAT16)}
-
-        others = [NOTHING] * (len(program.inputs) - 1)
-        self._program, self._cotangent = program, Flow(program, [*others, frozenset([0.0])], of_cotangent)
-        self._arithmetic = Flow(program, [*others, NOTHING], of_arithmetic)
-
-    def relative(self) -> list[float]:
-        """Return, for each output, the share of its norm that rounding explains.
-
-        For a gradient, that is a few roundings of the narrowest dtype that its own cotangent passes through. The
-        activations that it reads count for one: another order of a sum flips only a few of their last bits.
-        """
-
-        def share(cotangent: PyTree, arithmetic: PyTree) -> float:
-            widest = max(arithmetic, default=0)
-            return max(3 * max(cotangent), widest) if cotangent else 3 * widest
-
-        return [
-            min(max(share(*x), 1e-4), 0.2) for x in zip(self._cotangent.outputs, self._arithmetic.outputs, strict=True)
-        ]
-
-    def jittered(self, args: Sequence[Array], seed: Array) -> list[Array]:
-        """Run the program with the terms of its sums moved at random, by about a rounding each.
-
-        Where terms cancel, as in a loss or a gradient that is truly 0, the error follows the size of the terms and not
-        that of the result, and this shows it. Only the backward pass and sums to a scalar are moved, since other noise
-        in the forward pass could flip a comparison.
-        """
-        numbers = itertools.count()
-
-        def moved(x: Array, spacing: float) -> Array:
-            x = jnp.asarray(x)
-            size = jnp.where(x == 0, 0, jnp.maximum(jnp.abs(x), jnp.finfo(x.dtype).tiny)).astype(jnp.float32)
-            noise = 2 * noise_for(x, seed, (str(next(numbers)),)) - 1
-            return x + (max(spacing, 1e-5) * noise * size).astype(x.dtype)
-
-        def rule(eqn: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
-            if name_of(eqn) not in _SUMS or not (spacing := min(_spacing(eqn), _BFLOAT16)):
-                return bind_through(rule, eqn, operands)
-            to_scalar, pairs = not type_of(eqn.outvars[0]).ndim, zip(eqn.invars, operands, strict=True)
-            is_moved = [(to_scalar or self._cotangent.of(var)) and is_inexact(x) for var, x in pairs]
-            return bind(eqn, [moved(x, spacing) if flag else x for x, flag in zip(operands, is_moved, strict=True)])
-
-        return run(self._program, args, rule)

@@ -4,6 +4,7 @@ A chain or a wrapper hides its members, but not their states. So a state that ma
 says why in a property `traits`. For the states of Optax's own transformations, this file says it.
 """
 
+import contextvars
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -34,6 +35,10 @@ _FOREIGN = {
     optax.MultiStepsState: Traits(holds_gradients=True, is_window=True),
     **dict.fromkeys((optax.ApplyEvery, optax.LookaheadState, optax.contrib.SAMState), Traits(holds_gradients=True)),
 }
+
+
+is_for_rows: contextvars.ContextVar[bool] = contextvars.ContextVar("is_for_rows", default=False)
+"""Whether `sparse_rows` is making the state. `offload` has no state of its own by which that could know it."""
 
 
 def traits_of(node: object) -> Traits:

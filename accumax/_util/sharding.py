@@ -221,3 +221,15 @@ def match_types(new: PyTree, old: PyTree) -> PyTree:
 def zeros_of(aval: jax.ShapeDtypeStruct) -> Array:
     """Return zeros of a type that `trace` gave."""
     return match_type(jnp.zeros(aval.shape, aval.dtype), aval)
+
+
+def is_on_host(x: PyTree) -> bool:
+    """Recognise an array, a shape or a type whose place is host memory."""
+    if (space := getattr(getattr(x, "aval", x), "memory_space", None)) is not None:
+        return space == jax.memory.Space.Host
+    return getattr(getattr(x, "sharding", None), "memory_kind", None) == "pinned_host"
+
+
+def default_device() -> PyTree:
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen

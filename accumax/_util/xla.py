@@ -85,17 +85,20 @@ def add_rows(total: Array, ids: Array, rows: Array) -> Array:
     drops the earlier trips' terms on all devices but the first (openxla/xla#49143). There the rows are scattered into
     zeros and added as a dense term, behind a barrier, without which XLA would merge the two steps again.
     """
-    mesh = mesh_of(total)
-    is_partitioned = device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
     def in_place(total: Array) -> Array:
         return put_rows(total, ids, rows, add=True)
 
-    if not is_partitioned or jax.__version_info__ >= (0, 12):
+    if not _is_partitioned(total) or jax.__version_info__ >= (0, 12):
         return in_place(total)
     return lax.platform_dependent(
         total, cpu=in_place, default=lambda x: x + behind_barrier(in_place(jnp.zeros_like(x)))
     )
+
+
+def _is_partitioned(x: Array) -> bool:
+    mesh = mesh_of(x)
+    return device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
 
 platforms: contextvars.ContextVar[Collection[str]] = contextvars.ContextVar("platforms")
@@ -116,8 +119,9 @@ def in_usual_layout(x: Array) -> Array:
 
     Under ZeRO-1 the optimizer slices it, and on a GPU XLA wants the sliced axis outermost in memory. It would transpose
     each whole sum into a second buffer before the all-reduce. With the layout fixed, it transposes only the slices.
+    A sum that other axes of the mesh may shard is left alone, since XLA would gather it to fix its layout.
     """
-    if x.ndim < 2:
+    if x.ndim < 2 or _is_partitioned(x):
         return x
     layout = Layout(major_to_minor=tuple(range(x.ndim)))
     return lax.platform_dependent(x, cuda=lambda x: with_layout_constraint(x, layout), default=lambda x: x)

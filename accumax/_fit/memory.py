@@ -1,6 +1,5 @@
 """Where the memory of a compiled function goes."""
 
-import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +7,9 @@ from typing import NamedTuple
 
 import jax
 
+from accumax._fit.arguments import positional_names
 from accumax._util.checks import is_users_file
+from accumax._util.sharding import is_on_host
 from accumax._util.trees import Argument, PyTree
 
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
@@ -36,6 +37,7 @@ class Memory(NamedTuple):
     results: int  # Those that reuse no donated argument.
     scratch: int
     text: str = ""  # XLA's, of the compiled function.
+    host: int = 0  # The bytes in host memory, which are no part of the peak.
 
     @property
     def largest(self) -> list[Intermediate]:
@@ -108,11 +110,51 @@ def measure(jitted: Callable[..., object], args: Sequence[Argument], kwargs: Map
     analysis = compiled.memory_analysis()
     results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     peak = analysis.argument_size_in_bytes + results + analysis.temp_size_in_bytes
-    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    names = [name for name, x in inspect.signature(jitted).parameters.items() if x.kind in kinds]
+    names = positional_names(jitted)
     names += [f"argument {i}" for i in range(len(names), len(args))]
-    arguments = {name: bytes_of(x) for name, x in (*zip(names, args, strict=False), *kwargs.items())}
-    return Memory(peak, arguments, results, analysis.temp_size_in_bytes, compiled.as_text())
+    arguments = {name: bytes_of(_on_device(x)) for name, x in (*zip(names, args, strict=False), *kwargs.items())}
+    new_on_host = analysis.host_output_size_in_bytes - analysis.host_alias_size_in_bytes
+    host = analysis.host_argument_size_in_bytes + new_on_host + analysis.host_temp_size_in_bytes
+    return Memory(peak, arguments, results, analysis.temp_size_in_bytes, compiled.as_text(), host)
+
+
+def as_they_will_stay(jitted: PyTree, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> PyTree:
+    """Return the arguments and the keywords, with each shape on the host if the result that replaces it is there.
+
+    `jax.eval_shape` forgets that `offload` has put an array there.
+    """
+    is_shape = [isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((args, kwargs))]
+    if not (any(is_shape) and hasattr(jitted, "trace")) or any(map(is_on_host, jax.tree.leaves((args, kwargs)))):
+        return args, kwargs
+    traced = jitted.trace(*args, **kwargs)
+    if not hasattr(traced, "jaxpr") or not any(map(is_on_host, traced.jaxpr.out_avals)):
+        return args, kwargs
+
+    def types(tree: PyTree) -> list[PyTree]:
+        return [(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in jax.tree.leaves(tree)]
+
+    parts = [traced.out_tree.unflatten(traced.jaxpr.out_avals)]
+    for part in parts:  # This grows to all the parts of the result, from the outermost.
+        parts += [x for x in jax.tree.leaves(part, lambda x, part=part: x is not part) if x is not part]
+
+    def placed(argument: Argument) -> Argument:
+        leaves, treedef = jax.tree.flatten(argument)
+        result = next((x for x in parts if types(x) == types(argument)), argument)
+        return treedef.unflatten(map(_on_host_like, leaves, jax.tree.leaves(result)))
+
+    return [placed(x) for x in args], {name: placed(x) for name, x in kwargs.items()}
+
+
+def _on_host_like(x: PyTree, result: PyTree) -> PyTree:
+    if not (isinstance(x, jax.ShapeDtypeStruct) and is_on_host(result)):
+        return x
+    if x.sharding is not None and x.sharding.num_devices > 1:
+        return x.update(sharding=x.sharding.with_memory_kind("pinned_host"))
+    return jax.typeof(x).update(memory_space=jax.memory.Space.Host)  # A shape can say so only through a mesh.
+
+
+def _on_device(tree: PyTree) -> list[PyTree]:
+    return [x for x in jax.tree.leaves(tree) if not is_on_host(x)]
 
 
 def bytes_of(tree: PyTree, dtype: object = None) -> int:
