@@ -8,10 +8,10 @@ theme:
 
 nav:
   - index.md
-  - microbatch.md
   - tutorial.md
   - Guide:
       - making-it-fit.md
+      - microbatch.md
       - losses.md
       - accumulation.md
       - padding.md

@@ -29,7 +29,7 @@ from accumax._window.accumulate import accumulate, accumulation_steps
 from accumax._window.multi_steps import MultiSteps
 from accumax._window.state import Window, has_updated, last_window, update_count
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Fit",

@@ -76,7 +76,7 @@ def within_budgets() -> Iterator[Row]:
     grid = {
         f"size {size}, tiles {limit}, remat {remat}": by_hand(size, limit, remat) for size, limit, remat in settings
     }
-    for megabytes in sized((600, 250, 140), (30,)):
+    for megabytes in sized((600, 250, 165), (30,)):
         fitted = accumax.jit(step_of(Transformer()), memory=megabytes * 1e6, donate_argnums=0)
         ours, fit = contender(fitted), fitted.plan(*arguments())
         fitting = {name: x for name, x in grid.items() if x.facts["peak MB"] <= megabytes}

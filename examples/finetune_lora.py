@@ -1,7 +1,7 @@
 """Fine-tune GPT-2 on long sequences of a text file: with LoRA, or all its weights in little memory.
 
-The model is written with no checkpoint. accumax recomputes its activations, runs its output layer in chunks of tokens,
-and splits each update's sequences by length, so that little padding is computed.
+The model has no checkpoint, and the step is an ordinary one, which `accumax.jit` fits into --memory-budget. Each
+update's sequences are split by length, so that little padding is computed.
 """
 
 import argparse
@@ -24,9 +24,6 @@ from helpers.text import python_manual, read_text
 
 ADAPTED = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 FULL = ("small", "float32", "optax")
-CHUNK = 256  # Tokens whose logits exist at one time.
-# Left to itself, XLA on a CPU recomputes every layer at once, and so saves nothing. Other devices ignore this.
-SAVE_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 Tensors = dict[str, Any]
 Step = Callable[..., tuple[optax.Params, optax.OptState, Array]]
 
@@ -43,13 +40,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         ", and optax is plain Optax",
     )
     parser.add_argument("--no-split", action="store_true", help="pad every sequence to --max-length, for comparison")
-    parser.add_argument(
-        "--max-array-bytes",
-        metavar="BYTES",
-        help="such as 32MiB: leave the output layer whole, and tile any larger array",
-    )
     parser.add_argument("--compare", action="store_true", help="first do the same with plain Optax, in another process")
-    parser.memory_budget("how many sequences to differentiate at a time")
+    parser.memory_budget("microbatches, tiles and remat")
     parser.count("--rank", 8, "of each adapter")
     parser.count("--batch-size", 1, "sequences of the full length in a batch; more of shorter ones")
     parser.add_argument(
@@ -66,7 +58,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     flags = parser.parse_args(argv)
     cli.check_output("--adapters", flags.adapters, flags.text, Path(flags.model, "model.safetensors"))
     if flags.full == "optax" and flags.memory_budget:
-        cli.fail("--full optax has no microbatches for --memory-budget to size. Use --full float32 or --full small.")
+        cli.fail("--full optax runs under jax.jit, which takes no --memory-budget. Use --full float32 or --full small.")
     flags.learning_rate = flags.learning_rate or (1e-4 if flags.full else 2e-3)
     flags.plain = flags.full == "optax"
     return flags
@@ -101,26 +93,18 @@ def gpt2(config: dict[str, Any], weights: Tensors, adapters: Tensors, tokens: Ar
     return norm("ln_f", x)
 
 
-def head(table: Array, tokens: tuple[Array, Array]) -> Array:
-    """The output layer, which is tied to the embedding, and each token's loss."""
-    hidden, targets = tokens
-    return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets)
-
-
 def accumax_step(flags: argparse.Namespace, loss_fn: Callable[..., Array]) -> tuple[optax.GradientTransformation, Step]:
     rate, is_small = optax.cosine_decay_schedule(flags.learning_rate, flags.updates), flags.full == "small"
     adamw = accumax.stochastic_rounding(accumax.adamw(rate, state_bits=8)) if is_small else accumax.adamw(rate)
     inner = optax.chain(accumax.clip_by_global_norm(1.0), adamw)
     tx = accumax.accumulate(inner, every_k=None, accumulator_dtype=jnp.bfloat16 if is_small else None)
-    try:
-        fused = accumax.make_step(accumax.batch_grad(loss_fn, remat=True, max_array_bytes=flags.max_array_bytes), tx)
-    except ValueError as error:
-        cli.fail(error)
 
+    @accumax.jit(memory=flags.memory_budget, donate_argnums=(0, 1))
     def step(params: optax.Params, state: optax.OptState, part: Sequences, frozen: Tensors, is_last: Array) -> tuple:
+        loss, grads = jax.value_and_grad(loss_fn)(params, part, frozen)
         # The window weighs each part by its real tokens, so its gradient is the mean over all of them.
-        params, state, info = fused(params, state, part, frozen, weights=part.mask, flush=is_last)
-        return params, state, info.loss
+        updates, state = tx.update(grads, state, params, weight=part.mask.sum(), flush=is_last)
+        return optax.apply_updates(params, updates), state, loss
 
     return tx, step
 
@@ -130,8 +114,9 @@ def optax_step(flags: argparse.Namespace, loss_fn: Callable[..., Array]) -> tupl
     rate = optax.cosine_decay_schedule(flags.learning_rate, flags.updates)
     tx = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)), flags.accumulate_grad_batches)
 
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: optax.Params, state: optax.OptState, part: Sequences, frozen: Tensors, _: Array) -> tuple:
-        loss, grads = jax.value_and_grad(lambda p: jnp.average(loss_fn(p, part, frozen), weights=part.mask))(params)
+        loss, grads = jax.value_and_grad(loss_fn)(params, part, frozen)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
@@ -160,48 +145,39 @@ def fine_tune(flags: argparse.Namespace, save: bool = True) -> Report:
     def unpacked(params: optax.Params) -> Tensors:
         return params.unpack() if isinstance(params, accumax.Packed) else params
 
-    @jax.jit
     def loss_fn(params: optax.Params, batch: Sequences, frozen: Tensors) -> Array:
-        """One loss for each token."""
         weights, adapters = (params, {}) if flags.full else (frozen, unpacked(params))
-        tokens = jax.lax.collapse(gpt2(config, weights, adapters, batch.tokens), 0, 2), batch.targets.ravel()
-        losses = (head if flags.plain or flags.max_array_bytes else accumax.chunked(head, CHUNK))(
-            weights["wte.weight"], tokens
-        )
-        return losses.reshape(batch.targets.shape)
+        logits = gpt2(config, weights, adapters, batch.tokens) @ weights["wte.weight"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean(where=batch.mask)
 
     tx, step = (optax_step if flags.plain else accumax_step)(flags, loss_fn)
-    jit = functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=None if flags.plain else SAVE_MEMORY)
+    evaluate = jax.jit(loss_fn) if flags.plain else accumax.jit(loss_fn, memory=flags.memory_budget)
     state, size = tx.init(params), flags.batch_size
-    if flags.memory_budget and not flags.plain:
-
-        def build(size: int) -> Step:
-            return jit(lambda params, state, batch, *args: step(params, state, batch.take(slice(size)), *args))
-
-        batch = sequences.take(updates[0, :size])
-        size = cli.size_within(flags.memory_budget, build, size, params, state, batch, frozen, True)
 
     def parts_of(rows: np.ndarray) -> list[Sequences]:
         if flags.plain or flags.no_split:
             return [sequences.take(rows[i : i + size]) for i in range(0, len(rows), size)]
         return accumax.split_by_length(sequences.take(rows), sequences.mask[rows], max_tokens=size * length)
 
-    evaluate = jax.jit(accumax.microbatch(loss_fn, 1, None, max_array_bytes=flags.max_array_bytes))
-
     def perplexity(params: optax.Params) -> float:
-        total = sum((evaluate(params, part, frozen) * part.mask).sum() for part in parts_of(held_out))
+        total = sum(evaluate(params, part, frozen) * part.mask.sum() for part in parts_of(held_out))
         return cli.finite(jnp.exp(total / sequences.mask[held_out].sum()))
 
+    if not flags.plain:
+        longest = max(parts_of(updates[0]), key=lambda part: part.mask.shape[1])
+        print(fit := cli.plan_of(step, params, state, longest, frozen, True))
     print(f"held-out perplexity before: {(before := perplexity(params)):.1f}")
-    compiled, meter = jit(step), Meter()
+    meter = Meter()
     for rows in (bar := cli.progress(updates, "update")):
         parts, total = parts_of(rows), 0.0
         for part in parts:
             with meter.timing(part.mask):
-                params, state, loss = jax.block_until_ready(compiled(params, state, part, frozen, part is parts[-1]))
+                params, state, loss = jax.block_until_ready(step(params, state, part, frozen, part is parts[-1]))
             total += cli.finite(loss) * part.mask.sum()
         bar.set_postfix(loss=f"{total / sequences.mask[rows].sum():.2f}", refresh=False)
-    report = Report(before, perplexity(params), meter.tokens_a_second(), peak_bytes())
+    report = Report(
+        before, perplexity(params), meter.tokens_a_second(), peak_bytes(), None if flags.plain else fit.budget
+    )
     if save:
         save_weights(flags.adapters, unpacked(params))
     return report

@@ -1,7 +1,7 @@
-"""An ordinary Flax script with a contrastive loss, run as it is and then with one line added.
+"""An ordinary Flax script with a contrastive loss, run under `jax.jit`, and then under `accumax.jit`.
 
 Two noisy views of each digit must find each other among all the batch's, so every example meets every other. Both runs
-print the same losses. The second needs the activations of only a microbatch.
+print the same losses. The second stays within --memory-budget.
 """
 
 import argparse
@@ -27,7 +27,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FOLDER", help=DATA_HELP)
     parser.count("--batch-size", 512, "images in one update")
-    parser.count("--microbatch-size", 16, "images at a time, in the second run")
+    parser.memory_budget("a plan for the second run")
+    parser.set_defaults(memory_budget="16MB")
     parser.count("--updates", 10, "updates to make")
     parser.seed()
     return parser.parse_args(argv)
@@ -61,21 +62,26 @@ def train(step: Step, flags: argparse.Namespace, pixels: np.ndarray) -> tuple[li
     state = TrainState.create(apply_fn=model.apply, params=jax.jit(model.init)(key, pixels[:1]), tx=optax.adam(1e-3))
     batches = pixels[np.random.default_rng(flags.seed).integers(len(pixels), size=(flags.updates, flags.batch_size))]
     state = state.replace(step=jnp.zeros((), int))
-    compiled, losses = jax.jit(step, donate_argnums=0).lower(state, batches[0], key).compile(), []
+    losses = []
     for i, batch in enumerate(batches):
-        state, loss = compiled(state, batch, jax.random.fold_in(key, i))
+        state, loss = step(state, batch, jax.random.fold_in(key, i))
         losses.append(cli.finite(loss))
-    memory = compiled.memory_analysis()
+    memory = step.lower(state, batches[0], key).compile().memory_analysis()
     return losses, memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
 
 def main(argv: Sequence[str] | None = None) -> list[tuple[list[float], int]]:
     flags = parse_flags(argv)
     pixels = load_images(flags.data)[0].pixels
-    split_step = accumax.microbatch(train_step, argnums=1, microbatch_size=flags.microbatch_size)  # The one line.
+    plain_step = jax.jit(train_step, donate_argnums=0)
+    fitted_step = accumax.jit(train_step, donate_argnums=0, memory=flags.memory_budget)  # The one line.
 
-    (whole, whole_peak), (split, split_peak) = runs = [train(step, flags, pixels) for step in (train_step, split_step)]
-    print(f"{'update':>8}{'as it is':>12}{'microbatch':>12}")
+    try:
+        runs = [train(step, flags, pixels) for step in (plain_step, fitted_step)]
+    except ValueError as error:  # Nothing fits.
+        cli.fail(error)
+    (whole, whole_peak), (split, split_peak) = runs
+    print(f"{'update':>8}{'jax.jit':>12}{'accumax.jit':>12}")
     for i, pair in enumerate(zip(whole, split, strict=True), 1):
         print(f"{i:>8}{pair[0]:>12.4f}{pair[1]:>12.4f}")
     print(f"{'peak MB':>8}{whole_peak / 1e6:>12.1f}{split_peak / 1e6:>12.1f}")

@@ -56,6 +56,7 @@ CASES = {
     "adamw": Case(lambda rate, _: accumax.adamw(rate, weight_decay=0.5, nesterov=True, clip_gradient=9), wraps=False),
     "adagrad": Case(lambda rate, _: accumax.adagrad(rate), wraps=False),
     "adagrad rowwise": Case(lambda rate, _: accumax.adagrad(rate, rowwise=True), wraps=False),
+    "offload": Case(lambda rate, _: accumax.offload(accumax.adamw(rate)), wraps=False),
     "master_weights": Case(lambda rate, inner: accumax.master_weights(inner)),
     "stochastic_rounding": Case(lambda rate, inner: accumax.stochastic_rounding(inner)),
     "clip_by_global_norm": Case(lambda rate, inner: optax.chain(accumax.clip_by_global_norm(1e3), inner), wraps=False),

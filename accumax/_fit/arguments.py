@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.core import AbstractValue
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from accumax._util.checks import is_traced
@@ -50,7 +51,7 @@ def positional_names(fun: Callable[..., PyTree]) -> list[str]:
 
 
 class StaticPlaces:
-    """The arguments that the user has declared static. Like `jax.jit`, it infers names from numbers, and the reverse."""
+    """The arguments that the user has declared static. As in `jax.jit`, names imply numbers, and the reverse."""
 
     def __init__(self, fun: Callable[..., PyTree], options: Mapping[str, Argument]) -> None:
         numbers, names = options.get("static_argnums"), options.get("static_argnames")
@@ -100,7 +101,17 @@ class Call(NamedTuple):
 
     def signature(self) -> Hashable:
         """Return all that the memory of a call depends on. Arrays and their shapes have the same one."""
+        for place, x in self.static.items():
+            if not isinstance(x, Hashable):
+                raise ValueError(
+                    f"The static argument {place}={x!r} cannot be hashed. Pass a tuple, or a frozen object."
+                )
         leaves, treedef = jax.tree.flatten(list(self.dynamic.values()))
+        for shape in (getattr(x, "shape", ()) for x in leaves):
+            if any(map(jax.export.is_symbolic_dim, shape)):
+                raise ValueError(
+                    f"An argument has the symbolic shape {shape}, whose memory is unknown. Use jax.jit for it."
+                )
         return *self._context(), treedef, tuple((type_of_leaf(x), _placement(x)) for x in leaves)
 
     def _context(self) -> tuple[Hashable, ...]:
@@ -121,13 +132,13 @@ class Call(NamedTuple):
 def as_sharding(entry: object) -> Sharding | None:
     """Read an entry of `in_shardings` or `out_shardings`."""
     if isinstance(entry, PartitionSpec):
-        return NamedSharding(jax.sharding.get_mesh(), entry)
+        return NamedSharding(jax.sharding.get_abstract_mesh(), entry)
     entry = getattr(entry, "sharding", entry)  # A `Format` has a layout as well.
     return entry if isinstance(entry, Sharding) else None
 
 
 def type_of_leaf(leaf: PyTree) -> PyTree:
-    return leaf if isinstance(leaf, jax.core.AbstractValue) else jax.typeof(leaf)
+    return leaf if isinstance(leaf, AbstractValue) else jax.typeof(leaf)
 
 
 def _type_at_a_glance(leaf: object) -> object:
@@ -139,11 +150,15 @@ def _sharding_of(leaf: PyTree) -> Sharding | None:
     if is_traced(leaf) or not getattr(leaf, "committed", True):
         return None
     sharding = getattr(leaf, "sharding", None)
-    return None if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) else sharding
+    return sharding if has_devices(sharding) else None
+
+
+def has_devices(sharding: Sharding | None) -> bool:
+    return sharding is not None and not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 
 
 def _placement(leaf: PyTree) -> Hashable:
-    """A step's results may spell their sharding otherwise than its arguments did, or be committed where those were not."""
+    """A step's results may spell their sharding otherwise than its arguments did, or have become committed."""
     sharding = _sharding_of(leaf)
     if sharding is None or sharding.device_set == {default_device()}:
         return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 from jax.sharding import Sharding
 
-from accumax._fit.arguments import Call, as_sharding, hides_any, type_of_leaf
+from accumax._fit.arguments import Call, StaticPlaces, as_sharding, has_devices, hides_any, type_of_leaf
 from accumax._fit.available import available_bytes
 from accumax._fit.footprint import least_scratch
 from accumax._fit.memory import Memory, bytes_of, measure
@@ -21,7 +21,7 @@ from accumax._jaxpr.interpreter import Program, run, type_of
 from accumax._split.building import graph_of
 from accumax._split.expansion import multiplications
 from accumax._split.rewrite import uses_refs
-from accumax._util.checks import format_bytes, is_traced
+from accumax._util.checks import format_bytes
 from accumax._util.sharding import default_device, is_on_host
 from accumax._util.trees import Argument, PyTree
 
@@ -36,9 +36,11 @@ class Fitting:
         plain: The function under `jax.jit`, whose cache has the one trace of the user's code.
         options: Those that it was jitted with.
         call: The first such call.
+        is_inside: Whether it is under another transformation.
     """
 
-    def __init__(self, plain: PyTree, options: Mapping[str, Argument], call: Call) -> None:
+    def __init__(self, plain: PyTree, options: Mapping[str, Argument], call: Call, is_inside: bool) -> None:
+        self._is_inside = is_inside
         self._plain, self.jit_options, self._name = plain, options, getattr(plain, "__name__", "step")
         self._traced = plain.trace(*call.args, **call.kwargs)
         self._program = Program.of(self._traced.jaxpr)
@@ -56,8 +58,11 @@ class Fitting:
 
     def choose(self, call: Call, memory: int | None) -> None:
         """Find the setting, and compile it. Raise if none fits."""
+        if self._is_inside:
+            self._choose_by_estimates(call, memory)
+            return
         self._budget = memory or available_bytes(self._devices(), self._held(call))
-        jitted = functools.cache(functools.partial(self._under, is_outermost=True))
+        jitted = functools.cache(self._under)
         search = self._search(call, lambda x: measure(jitted(x), call.args, call.kwargs))
         self._measured = search.measured
         if uses_refs(self._program):  # It cannot be rewritten.
@@ -69,39 +74,39 @@ class Fitting:
         if setting is None:
             least = min(self._measured, key=lambda x: self._measured[x].peak)
             raise ValueError(
-                f"{self._name} does not fit in memory={format_bytes(self._budget)} a device. The least that it needs is "
-                f"{format_bytes(self._measured[least].peak)}, as {self._line(least)}.\n{self._report(least, call)}"
+                f"{self._name} does not fit in memory={format_bytes(self._budget)} a device. The least that it needs "
+                f"is {format_bytes(self._measured[least].peak)}, as {self._line(least)}.\n{self._report(least, call)}"
             )
         self.setting, self.jitted = setting, jitted(setting)
         logging.getLogger("accumax").info(self._headline())
 
-    def choose_inside_a_trace(self, call: Call, memory: int | None) -> None:
+    def _choose_by_estimates(self, call: Call, memory: int | None) -> None:
         """The function becomes a part of another, which is compiled later. So the estimates alone decide."""
         self._budget = memory or available_bytes([default_device()], 0)
         if not uses_refs(self._program):
             search = self._search(call, lambda _: Memory(math.inf, {}, 0, 0))
             is_small = self._fixed(call) + sum(x.nbytes for x in graph_of(self._program).values) <= self._budget
             self.setting = PLAIN if is_small else search.expected_best(self.options.estimates())
-        self.jitted = self._under(self.setting, is_outermost=False)
+        self.jitted = self._under(self.setting)
 
     def _search(self, call: Call, measure: Callable[[Setting], Memory]) -> Search:
         """XLA fuses less for a CPU than the estimates assume, and computes half precision in float32 there."""
         return Search(self._budget, self._fixed(call), 2 if self._devices()[0].platform == "cpu" else 1, measure)
 
-    def _under(self, setting: Setting, is_outermost: bool) -> PyTree:
+    def _under(self, setting: Setting) -> PyTree:
         """Return the function under `jax.jit` and a setting."""
         if setting == PLAIN:
             return self._plain
         options = dict(self.jit_options)
-        if setting.remat and is_outermost and self._devices()[0].platform == "cpu":
+        if setting.remat and not self._is_inside and self._devices()[0].platform == "cpu":
             options["compiler_options"] = _FOR_REMAT_ON_A_CPU | (options.get("compiler_options") or {})
-        return jax.jit(with_setting(self._plain, setting), **options)
+        return with_setting(self._plain, setting, options)
 
     def _devices(self) -> list[PyTree]:
         outputs = map(as_sharding, jax.tree.leaves(self.jit_options.get("out_shardings")))
-        named: list[Sharding] = [x for x in (*self._shardings, *outputs) if x is not None]
+        named: list[Sharding] = [x for x in (*self._shardings, *outputs) if x and has_devices(x)]
         devices = {device for sharding in set(named) for device in sharding.device_set}
-        if not devices and not jax.sharding.get_abstract_mesh().empty:
+        if not (devices or self._is_inside or jax.sharding.get_abstract_mesh().empty):
             return list(jax.sharding.get_mesh().devices.flat)
         return list(devices) or [self.jit_options.get("device") or default_device()]
 
@@ -133,7 +138,7 @@ class Fitting:
         batch = self.options.batch
         largest = max((x.nbytes for x in graph_of(self._program).values), default=1)
         sizes = [*(x for x in batch.sizes[:2] if self.options.choice(batch, x).plan), None] if batch else [None]
-        for size, parts, remat in itertools.product(sizes, (1, 4, 16, 64), (True, False)):
+        for size, remat, parts in itertools.product(sizes, (True, False), (16, 4, 64, 1)):
             share = size / batch.examples if size and batch else 1
             limit = 2 ** max(int(math.log2(max(largest * share / parts, 1))), 4)
             yield Setting(batch if size else None, size, limit if parts > 1 else None, remat)
@@ -176,14 +181,15 @@ class Fitting:
         )
 
 
-def with_setting(plain: PyTree, setting: Setting) -> Callable[..., PyTree]:
-    """Return a function that runs the trace of a jitted one as a split call. It is meant to be jitted alike."""
+def with_setting(plain: PyTree, setting: Setting, options: Mapping[str, Argument]) -> PyTree:
+    """Return a jitted function that runs the trace of another as a split call."""
+    static = StaticPlaces(plain, options)
 
     @functools.wraps(plain.__wrapped__, updated=())
     def split_fun(*args: Argument, **kwargs: Argument) -> PyTree:
         traced = plain.trace(*args, **kwargs)
-        inputs = [x for x in jax.tree.leaves((args, kwargs)) if is_traced(x)]
+        inputs = static.call(args, kwargs).leaves
         outputs = setting.split(len(inputs)).call(functools.partial(run, Program.of(traced.jaxpr)), inputs)
         return traced.out_tree.unflatten(outputs)
 
-    return split_fun
+    return jax.jit(split_fun, **options)

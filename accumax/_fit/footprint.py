@@ -16,7 +16,6 @@ from accumax._split.residuals import is_residual
 
 _SURE = 0.75  # Another order of the operations may save the rest.
 _LIVE_TILES = 3  # A tile of the scores, one of their softmax and one of its gradient are in memory together.
-_REPEATS = 2  # A product that gives tiles runs about so many more times: for a second pass, and in the backward one.
 
 
 class Footprint:
@@ -66,8 +65,8 @@ class Footprint:
         return float(self._scaled(self._tiled_bytes, examples).max(initial=0))
 
     def repeated_work(self, examples: float, limit: float | None) -> float:
-        """Return the multiplications that the tiles add."""
-        return _REPEATS * float(self._work[self._is_tiled(examples, limit)].sum())
+        """Return the multiplications that the tiles add. A product that gives tiles runs about once more."""
+        return float(self._work[self._is_tiled(examples, limit)].sum())
 
     def _is_tiled(self, examples: float, limit: float | None) -> np.ndarray:
         return self._scaled(self._tiled_bytes, examples) > (limit or np.inf)
@@ -142,7 +141,8 @@ def _tiled_bytes(graph: Graph) -> dict[Value, int]:
     for node in graph.nodes:
         for value in (x for x in node.results if not x.outputs):
             if node.is_link:
-                tiled |= {value: tiled[x] for x in node.operands[:1] if x in tiled and node.name != "carry"}
+                if node.name != "carry" and node.operands[0] in tiled:
+                    tiled[value] = tiled[node.operands[0]]
                 continue
             operands = node.operands
             if node.role == "product":  # Its weights stay whole in any case.

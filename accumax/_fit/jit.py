@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 import jax
+from jax.core import eval_context
 from jax.extend.core import get_opaque_trace_state
 
 from accumax._fit.arguments import Call, StaticPlaces, with_static_hidden, with_static_shown
@@ -19,7 +20,7 @@ from accumax._util.trees import Argument, PyTree
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-with jax.core.eval_context():
+with eval_context():
     _NO_TRACE = get_opaque_trace_state()
 
 
@@ -47,13 +48,13 @@ def jit(fun: Callable[..., PyTree] | None = None, *, memory: float | str | None 
 
     Args:
         fun: Any function, such as a whole training step. Leave it out to get a decorator.
-        memory: Bytes, or a string such as `"20GiB"`, for the arguments, the results and the scratch together. By default
-            it is what the arguments' device can still give; on a CPU, what the machine can.
+        memory: Bytes, or a string such as `"20GiB"`, for the arguments, the results and the scratch together. By
+            default it is what the arguments' device can still give; on a CPU, what the machine can.
         **options: Those of `jax.jit`. Donate the state, so that its new value reuses its memory.
 
     Returns:
-        A function like that of `jax.jit`. Its method `plan(*args, **kwargs)` takes arrays or their shapes, runs nothing,
-        and returns a `Fit`, which says what was chosen and where the memory goes.
+        A function like that of `jax.jit`. Its method `plan(*args, **kwargs)` takes arrays or their shapes, runs
+        nothing, and returns a `Fit`, which says what was chosen and where the memory goes.
 
     Raises:
         ValueError: On a call, before anything runs or is donated, if nothing fits. The message gives the least memory
@@ -86,15 +87,20 @@ class Jitted(Generic[Arguments, Result]):
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._memory = fun, memory
         self._options = {False: options, True: options | _with_states_first(options)}  # Without NNX objects, and with.
-        self._plain = {x: jax.jit(self._pure(has_objects=x), **options) for x, options in self._options.items()}
+        self._plain: dict[bool, PyTree] = {
+            x: jax.jit(self._pure(has_objects=x), **options) for x, options in self._options.items()
+        }
         self._static = StaticPlaces(fun, options)
         self._fittings: dict[Hashable, Fitting] = {}
         self._recent: _Recent | None = None
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         glance = (get_opaque_trace_state(), *self._static.call(args, kwargs).glance())
-        if self._recent and self._recent.glance == glance:
-            return self._recent.fitting.jitted(*args, **kwargs)
+        if (recent := self._recent) and recent.glance == glance:
+            # The results of a step have the very same types and shardings every time, which compare far quicker than
+            # equal ones do. So the next call is compared with this one, and not with the first.
+            self._recent = _Recent(glance, recent.fitting)
+            return recent.fitting.jitted(*args, **kwargs)
         if jax.config.values["jax_disable_jit"]:
             return self._fun(*args, **kwargs)
         with self.prepared(args, kwargs) as (pure, has_objects):
@@ -111,7 +117,7 @@ class Jitted(Generic[Arguments, Result]):
         with self.prepared(args, kwargs) as (pure, has_objects):
             if any(map(is_traced, pure.leaves)):
                 raise TypeError("plan got traced arguments. Call it outside jax.jit, on arrays or on their shapes.")
-            with jax.core.eval_context():
+            with eval_context():
                 return self.fitting(pure, has_objects).fit(pure)
 
     def trace(self, *args: Argument, **kwargs: Argument) -> jax.stages.Traced:
@@ -160,8 +166,8 @@ class Jitted(Generic[Arguments, Result]):
         """Return the plan for a prepared call."""
         is_inside = get_opaque_trace_state() != _NO_TRACE or any(map(is_traced, call.leaves))
         if (key := (call.signature(), is_inside)) not in self._fittings:
-            fitting = Fitting(self._plain[has_objects], self._options[has_objects], call)
-            (fitting.choose_inside_a_trace if is_inside else fitting.choose)(call, self._memory)
+            fitting = Fitting(self._plain[has_objects], self._options[has_objects], call, is_inside)
+            fitting.choose(call, self._memory)
             self._fittings[key] = fitting
         return self._fittings[key]
 

@@ -24,7 +24,7 @@ from accumax._window.state import AccumulateState
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """What `accumax.jit` chose, or `fit_size` found. `print` it to see where the memory goes, and what else would help."""
+    """What `accumax.jit` chose, or `fit_size` found. `print` it to see where the memory goes."""
 
     size: int | None
     """The size of a microbatch; None if `accumax.jit` runs the batch whole."""
@@ -159,7 +159,7 @@ def _remedies(memory: Memory, arguments: PyTree, chooses: bool) -> Iterator[str]
         if saving >= memory.peak / 20:
             yield f"{remedy}: up to {format_bytes(saving)}."
     limits = [int(x) for x in re.findall(r"accumax\.max_array_bytes_(\d+)", memory.text)]
-    for x in (x for x in memory.largest[:1] if limits and x.nbytes > 2 * max(limits)):
+    for x in (x for x in memory.largest[:1] if limits and x.nbytes > max(2 * max(limits), memory.peak / 50)):
         yield (
             f"Write {x.dtype}{list(x.shape)}{f' at {x.line}' if x.line else ''} another way: it is above "
             "max_array_bytes, but none of its axes can be cut, or it is no larger than what it is made from."

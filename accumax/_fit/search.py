@@ -10,7 +10,8 @@ from accumax._fit.settings import PLAIN, Estimate, Setting
 _DOUBTS = (1, 1.1, 1.3, 2)  # After each miss, the activations are expected to be so many times their estimate.
 _HOPE = 0.75  # A setting with fewer multiplications is tried if its activations could be this share of their estimate.
 _FAR = 3  # If the least scratch so far is this many times the room, no further setting is compiled before giving up.
-_TINY = 2**26  # Bytes. Below this, estimates say little and compiles are quick.
+_MAX_COMPILES = 6  # Nor is any after this many.
+_TINY = 2**23  # Bytes. With less scratch than this, estimates say little and compiles are quick, so all are tried.
 
 
 class Search:
@@ -100,7 +101,8 @@ class Search:
     def _is_hopeless(self) -> bool:
         least = min(self.measured.values(), key=lambda x: x.peak)
         room = self._budget - (least.peak - least.scratch)
-        return room < 0 or least.scratch > max(_FAR * room, _TINY)
+        is_spent = least.scratch > _FAR * room or len(self.measured) >= _MAX_COMPILES
+        return room < 0 or (is_spent and least.scratch > _TINY)
 
 
 def _remedies(estimate: Estimate) -> tuple[bool, bool]:

@@ -62,7 +62,7 @@ class Setting(NamedTuple):
 
     def split(self, inputs: int) -> Split:
         axes, devices = (self.batch.axes, self.batch.devices) if self.batch else ((None,) * inputs, 1)
-        return Split(axes, self.size, self.max_array_bytes, self.remat, devices=devices, is_quiet=True)
+        return Split(axes, self.size, self.max_array_bytes, self.remat, devices=devices, is_automatic=True)
 
     def __str__(self) -> str:
         """Return it as the keywords of `microbatch`."""
@@ -134,7 +134,7 @@ class Options:
     def choice(self, batch: Batch, size: int) -> Choice:
         if (key := (batch, size)) not in self._choices:
             axes, microbatches = {i: x for i, x in enumerate(batch.axes) if x is not None}, batch.microbatches(size)
-            self._choices[key] = choose_plan(self._program, axes, microbatches, merges_terms=False, folds_keys=True)
+            self._choices[key] = choose_plan(self._program, axes, microbatches, merges_terms=False, folds_keys=False)
         return self._choices[key]
 
     def _passes(self, batch: Batch) -> float:
@@ -158,8 +158,7 @@ class Options:
                 share = size / batch.examples if size and batch else 1
                 of_passes = max(plan.multiplications - work, 0) if size and plan else 0
                 for limit in _limits(footprint.largest_tiled(share)):
-                    # Tiles that remat would recompute anyway are not recomputed twice.
-                    repeated = footprints[False].repeated_work(share, limit) / (2 if remat else 1)
+                    repeated = footprints[False].repeated_work(share, limit)
                     times = (max(footprint.work, 1) + of_passes + repeated) / work
                     sums, scratch = footprint.sums(share), footprint.scratch(share, limit)
                     setting = Setting(batch if size else None, size, limit, remat)

@@ -90,7 +90,7 @@ class Reading:
 
     def _of_results(self, node: Node) -> list[Form]:
         way = self._kinds.ways.get(node)
-        wanted: Sequence[Kind] = way.operands if way else [WHOLE] * len(node.operands)
+        wanted: Sequence[Kind] = way.operands if way else [WHOLE for _ in node.operands]
         operands = [self._as_operand(node, x, kind) for x, kind in zip(node.operands, wanted, strict=True)]
         if way and way.column is not None:
             operands[1] = algebra.added([self._form(x) for x in _other_columns(node.operands[1], way.column)])

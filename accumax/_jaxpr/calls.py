@@ -34,6 +34,10 @@ class CallPrimitive(Primitive):
         """Return what makes a call like this one of any function, or None if this one does more than call."""
         raise NotImplementedError
 
+    def as_plain_call(self, eqn: JaxprEqn) -> Program:
+        """Return a program that does what an equation with no rebinder does, by a call that has one."""
+        raise NotImplementedError
+
 
 def name_of(eqn: JaxprEqn) -> str:
     """Return the name of the primitive. Under flags such as `jax_remat3`, an object's class stands for it."""

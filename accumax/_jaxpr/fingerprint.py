@@ -40,7 +40,7 @@ def _of_setting(setting: object) -> Hashable:
         return tuple(map(_of_setting, setting))  # pyright: ignore[reportArgumentType]
     if isinstance(setting, np.ndarray | jax.Array) and setting.size <= _LARGEST and not is_typed_key(setting):
         return setting.shape, setting.dtype, np.asarray(setting).tobytes()
-    return _Same(setting) if is_array(setting) or not isinstance(setting, Hashable) else setting
+    return _Same(setting) if is_array(setting) or type(setting).__hash__ is None else setting
 
 
 class _Same:

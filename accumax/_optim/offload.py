@@ -23,8 +23,8 @@ def offload(inner: optax.GradientTransformation) -> optax.GradientTransformation
     """Keep the state of an optimizer in host memory, and bring it to the device one parameter at a time.
 
     The numbers and the tree of the state are those of `inner`, so a checkpoint of either opens in the other. Arrays of
-    less than 64 KiB stay on the device. Every update reads all the rest over the bus and writes it back, so put a window
-    around this, and donate the state. A state that was restored onto the device goes back with its first update.
+    less than 64 KiB stay on the device. Every update reads all the rest over the bus and writes it back, so put a
+    window around this, and donate the state. A state that was restored onto the device goes back with its first update.
     On a CPU, whose memory is the host's, nothing moves.
 
     Args:
@@ -52,7 +52,7 @@ def offload(inner: optax.GradientTransformation) -> optax.GradientTransformation
                 f"Inside sparse_rows, offload would move the state of a whole table for a few rows. {_ORDER}"
             )
 
-        def on_device(arrays: PyTree, _: None) -> tuple[None, optax.OptState]:
+        def on_device(arrays: PyTree, _: PyTree) -> tuple[None, PyTree]:
             state = inner.init(with_static(arrays, params))
             _refuse_windows(state)
             return None, _sharded_as_parameters(state, params)
@@ -90,7 +90,7 @@ def _refuse_large_tables(grads: PyTree) -> None:
 
 
 def _sharded_as_parameters(state: optax.OptState, params: optax.Params) -> optax.OptState:
-    """Outside `jit`, `zeros_like` shards its result as the parameter is. Inside, it would give every device all of it."""
+    """Outside `jit`, `zeros_like` shards its result as the parameter is. Inside, every device would get it all."""
     concrete = {path: x for path, x in flatten_named(params)[0].items() if not is_traced(x)}
 
     def sharded(path: Path, x: PyTree) -> PyTree:

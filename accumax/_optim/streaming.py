@@ -130,8 +130,8 @@ def _in_turns(program: Program, state: Sequence[Array], to_send: Mapping[int, Va
         just_sent = [i for i, x in to_send.items() if x in new]
         sent |= {i: _moved(values[to_send[i]], jax.memory.Space.Host) for i in just_sent}
     outputs = run(Program([], [], program.outputs, values), [])
-    return [sent.get(i, x) for i, x in enumerate(outputs)]
+    return list((dict(enumerate(outputs)) | sent).values())
 
 
-def _moved(x: Array, space: jax.memory.Space) -> Array:
+def _moved(x: Array, space: PyTree) -> Array:
     return jax.device_put(x, space) if _has_own_memory(x) or is_on_host(x) else x

@@ -68,7 +68,9 @@ class _Builder:
         if _is_rejection_sampler(eqn):
             return self._primitive(eqn, operands, at, "random_poisson")
         if isinstance(eqn.primitive, CallPrimitive):
-            opens = self._opens_splits and call and eqn not in self._closed and _can_open(eqn)
+            if self._opens_splits and call is None:
+                return self.inline(eqn.primitive.as_plain_call(eqn), operands, at)
+            opens = self._opens_splits and eqn not in self._closed and _can_open(eqn)
             return self._region(eqn, "split", operands, at) if opens else self._primitive(eqn, operands, at)
         if body := definition_of(eqn):
             if call and call.settings.get("differentiated"):  # JAX names it so only when it lowers.

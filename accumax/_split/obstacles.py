@@ -35,7 +35,9 @@ class Obstacle(NamedTuple):
 
     @property
     def cause(self) -> str:
-        return self._cause()[0]
+        """The cause, and the ways out that take an edit."""
+        cause, remedies = self._cause()
+        return f"{cause} You can {'; or '.join(remedies)}."
 
     def _cause(self) -> tuple[str, list[str]]:
         node, line = self.node, at_line(self.node)
@@ -77,5 +79,6 @@ def nothing_to_tile(graph: Graph, limit: int) -> str | None:
         return f"{whole} No array exceeds max_array_bytes={limit}. Lower that, or pass remat=True or a microbatch_size."
     return (
         f"{whole} Its largest array, of shape {largest.shape}, is from the {largest.node.name}{at_line(largest.node)}, "
-        "and has no axis along which its operands or its results are much smaller. Pass remat=True or a microbatch_size."
+        "and has no axis along which its operands or its results are much smaller. Pass remat=True or a "
+        "microbatch_size."
     )

@@ -2,8 +2,8 @@
 
 The forward pass has a *main line*, which leads to the loss. The rest of it only makes residuals for the backward pass.
 The main line is cut into segments, and only the values that cross a cut are kept. Where the backward pass reads any
-other, it gets a copy of the nodes that make it. What those copies read goes through a barrier together with a cotangent.
-XLA then neither merges them with the forward pass, nor runs them before the backward pass has come that far.
+other, it gets a copy of the nodes that make it. What those copies read goes through a barrier together with a
+cotangent. XLA then neither merges them with the forward pass, nor runs them before the backward pass has come that far.
 
 The forward pass of a scan stacks only what it carries, and the backward pass gets a copy of its body.
 """
@@ -27,7 +27,7 @@ from accumax._util.sharding import is_on_host
 
 
 def with_remat(graph: Graph) -> Graph:
-    """In the gradient of a gradient, the inner one goes first. For the outer one it is then part of the forward pass."""
+    """In the gradient of a gradient, the inner one goes first. It is part of the outer one's forward pass."""
     graph = _without_hoisted_stacks(graph)
     depths = {_transforms(x).index("transpose") for x in graph.nodes if "transpose" in _transforms(x)}
     for depth in sorted(depths, reverse=True):

@@ -31,7 +31,9 @@ class Rewrite:
     max_array_bytes: int | None = None
     remat: bool = False
     devices: int = 1  # So many share the examples, where the types of the inputs may not say so.
-    is_quiet: bool = False  # Whoever chose the settings will measure what they save, so nothing is refused.
+    # `accumax.jit` has chosen the settings. It measures what they save, so nothing is refused; and the user has not
+    # asked for a split, so no generator may give other numbers.
+    is_automatic: bool = False
     is_part: bool = False  # The program is a stage of another, or a tile.
     ceiling: float = math.inf  # Inside a tile, only arrays of fewer elements than the one it is cut from are cut again.
     is_differentiated: bool = False  # The program and its derivative must draw the same random numbers.
@@ -70,11 +72,12 @@ class Rewrite:
         if microbatches.number == 1:
             return None, None
         merges_terms = merges_terms or self.max_array_bytes is not None
+        folds_keys = not (self.is_differentiated or self.is_automatic)
         plan, microbatches, obstacle, *_ = choose_plan(
-            program, axes, microbatches, merges_terms=merges_terms, folds_keys=not self.is_differentiated
+            program, axes, microbatches, merges_terms=merges_terms, folds_keys=folds_keys
         )
         # With another remedy it is no loss to run as one batch.
-        if obstacle and self.does_nothing_inside and not self.is_quiet:
+        if obstacle and self.does_nothing_inside and not self.is_automatic:
             if obstacle.cost:
                 raise ValueError(str(obstacle))
             warn(str(obstacle))
@@ -93,7 +96,7 @@ class Rewrite:
 
     def _warn_if_nothing_is_saved(self, graph: Graph, obstacle: Obstacle | None) -> None:
         has_tiles = any(x.name == "loop" for x in graph.nodes)
-        if self.is_part or self.is_quiet or self.remat or has_tiles or not self.max_array_bytes:
+        if self.is_part or self.is_automatic or self.remat or has_tiles or not self.max_array_bytes:
             return
         if reason := nothing_to_tile(graph, self.max_array_bytes):
             warn(f"{reason} {obstacle}" if obstacle else reason)

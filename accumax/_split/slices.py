@@ -76,7 +76,7 @@ class _Mover:
         return value.size > self._least and value not in self._given
 
     def _worth_moving(self, slices: Sequence[Node]) -> dict[Node, tuple[Cut, _Window]]:
-        """Choose the slices that lead up to a few products of small operands, which no other slices repeat too often."""
+        """Choose the slices that lead up to a few products of small operands, which other slices seldom repeat."""
         found: dict[Node, tuple[Cut, _Window, set[Node]]] = {}
         shares: dict[Node, dict[_Window, float]] = collections.defaultdict(dict)
         for node in slices:
@@ -90,7 +90,7 @@ class _Mover:
         return {node: (cut, window) for node, (cut, window, products) in found.items() if repeated.isdisjoint(products)}
 
     def _products_above(self, value: Value, cut: Cut) -> set[Node] | None:
-        """Return the products that a slice would be moved past, or None if it would end at a large array or a weight."""
+        """Return the products that a slice would be moved past, or None if it ends at a large array or a weight."""
         products, seen, pending = set[Node](), {value}, [(value, cut)]
         while pending:
             value, cut = pending.pop()

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from accumax._jaxpr.calls import CallPrimitive, Rebind, bind_through, bodies, equations, has_effect, name_of, refs_of
 from accumax._jaxpr.fingerprint import fingerprint
-from accumax._jaxpr.interpreter import Program, as_shape, bind, run, trace, type_of, users_line
+from accumax._jaxpr.interpreter import Program, as_shape, bind, run, shape_of, trace, type_of, users_line
 from accumax._split.rewrite import Rewrite, uses_refs
 from accumax._split.sinks import NO_SUMS, Sums
 from accumax._util.checks import is_traced
@@ -32,6 +32,15 @@ class _SplitPrimitive(CallPrimitive):
     def rebinder(self, eqn: JaxprEqn) -> Rebind | None:
         split: Split = eqn.params["split"]
         return split.call if split.sums is None else None
+
+    def as_plain_call(self, eqn: JaxprEqn) -> Program:
+        def call_and_add(*operands: Array) -> list[Array]:
+            args, sums = _apart(operands, eqn.params["split"])
+            without_sums = dataclasses.replace(eqn.params["split"], sums=None)
+            return sums.added(self.bind(*args, call_jaxpr=eqn.params["call_jaxpr"], split=without_sums))
+
+        with eqn.ctx.manager:
+            return trace(call_and_add, *map(shape_of, eqn.invars)).program
 
     def bind(self, *args: PyTree, **params: PyTree) -> PyTree:
         # `checkify` passes over a primitive that it does not know, unless that has a parameter named `call_jaxpr`. New
@@ -178,13 +187,15 @@ class _Settings:
 @functools.lru_cache(maxsize=64)
 def _jitted(settings: _Settings) -> Callable[..., Sequence[Array]]:
     def accumax_split(*operands: Array) -> Sequence[Array]:
-        return split_p.bind(*operands, call_jaxpr=settings.call_jaxpr, split=settings.split)
+        # To find a NaN, `jax.debug_nans` calls this again outside `jit`, where the primitive would come back here.
+        call = split_p.bind if any(map(is_traced, operands)) or not operands else expanded
+        return call(*operands, call_jaxpr=settings.call_jaxpr, split=settings.split)
 
     return jax.jit(accumax_split)
 
 
 def _eagerly(*operands: Array, call_jaxpr: ClosedJaxpr, split: Split) -> Sequence[Array]:
-    """Outside `jit` the function is traced on every call, since it may read changing Python values, but compiled once."""
+    """Outside `jit` the function is compiled once. It is traced on every call, since it may read changing values."""
     with jax.disable_jit(False):
         return _jitted(_Settings(call_jaxpr, split, fingerprint(Program.of(call_jaxpr))))(*operands)
 

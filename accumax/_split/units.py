@@ -42,7 +42,7 @@ class Unit:
                 scope.index = scope.index and new.get(scope.index, scope.index)
 
     def copy(self, into: Scope, copies: MutableMapping[Value, Value], outer: Callable[[Value], Value]) -> list[Node]:
-        """Return its nodes again, in another scope. `copies` gains its values, and `outer` gives those that it lacks."""
+        """Return its nodes again, in another scope. `copies` gains its values, and `outer` gives all others."""
         scopes = {self.scope: into}
 
         def value_for(value: Value) -> Value:

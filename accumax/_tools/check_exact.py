@@ -53,7 +53,7 @@ def check_exact(grad_fn: Callable[..., PyTree], *args: Argument, **keywords: Arg
         **keywords: Its keywords.
 
     Raises:
-        ValueError: With the result or the parameter that differs most, the size of the difference, and its likely causes.
+        ValueError: With what differs most, the size of the difference, and its likely causes.
 
     Examples:
         >>> check_exact(accumax.batch_grad(lambda w, x: w * x, microbatch_size=2), 1.0, jnp.arange(4.0))

@@ -47,9 +47,7 @@ def check_step(fn: Callable[..., PyTree], args: Sequence[Argument], kwargs: Mapp
             setting, batch = fitting.setting, fitting.options.batch
             if batch and not setting.size:
                 setting = Setting(batch, batch.sizes[-1], setting.max_array_bytes, remat=True)
-            found = jax.jit(with_setting(plain.plain(has_objects), setting), **fitting.jit_options)(
-                *call.args, **call.kwargs
-            )
+            found = with_setting(plain.plain(has_objects), setting, fitting.jit_options)(*call.args, **call.kwargs)
     with plain.prepared(args, kwargs) as (call, has_objects):
         whole = plain.plain(has_objects)
         expected, program = whole(*call.args, **call.kwargs), Program.of(whole.trace(*call.args, **call.kwargs).jaxpr)

@@ -39,7 +39,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(flag, type=Path, default=default, metavar="PATH", help=f"{meaning} (default: {default})")
 
     def memory_budget(self, chooses: str) -> None:
-        self.add_argument("--memory-budget", metavar="BYTES", help=f"such as 2GiB: choose {chooses} to fit in this")
+        self.add_argument(
+            "--memory-budget", type=_memory, metavar="BYTES", help=f"such as 2GiB: choose {chooses} to fit in this"
+        )
 
     def seed(self) -> None:
         self.add_argument("--seed", type=_seed, default=0, metavar="N", help="of all randomness (default: 0)")
@@ -49,6 +51,14 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not allowed. Use a whole number of 1 or more.")
     return int(text)
+
+
+def _memory(text: str) -> str:
+    try:
+        accumax.jit(memory=text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _seed(text: str) -> int:
@@ -83,6 +93,14 @@ def size_within(
         sys.exit(f"error: --memory-budget {budget}: {error}")
     print(fit)
     return fit.size
+
+
+def plan_of(step: Callable[..., object], *args: object) -> accumax.Fit:
+    """Return the plan of a step under `accumax.jit`, or stop with the reason why nothing fits."""
+    try:
+        return step.plan(*args)
+    except ValueError as error:
+        fail(error)
 
 
 def finite(loss: float) -> float:

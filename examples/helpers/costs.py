@@ -17,11 +17,13 @@ class Report(NamedTuple):
     before: float  # The held-out perplexity.
     after: float
     tokens_a_second: float
-    peak_bytes: float
+    peak_bytes: float  # That the process has really held.
+    budget: int | None  # That each step had.
 
     def __str__(self) -> str:
         speed, peak = f"{self.tokens_a_second:,.0f} tokens a second", f"{self.peak_bytes / 1e6:,.0f} MB at the peak"
-        return f"held-out perplexity {self.after:.1f}, {speed}, {peak}"
+        budget = f", with a budget of {self.budget / 1e6:,.0f} MB for a step" if self.budget else ""
+        return f"held-out perplexity {self.after:.1f}, {speed}, {peak}{budget}"
 
 
 class Meter:

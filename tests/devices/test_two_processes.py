@@ -14,7 +14,7 @@ from tests.helpers import SCRIPT_ENVIRONMENT
 
 def test_two_processes_give_the_parameters_of_one():
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        by_hand = worker.train_by_hand()
+        by_hand, fitted = worker.train_by_hand(), worker.fitted_gradient()
     language_model = np.concatenate([np.ravel(x) for x in jax.tree.leaves(layouts.on_one_device()[0])])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -34,6 +34,7 @@ def test_two_processes_give_the_parameters_of_one():
     for text in outputs:
         result = json.loads(next(line for line in text.splitlines() if line.startswith("{")))
         assert result["processes"] == 2
+        np.testing.assert_allclose(result["jit"], fitted, rtol=1e-4, atol=1e-8)
         np.testing.assert_allclose(result["by hand"], by_hand, rtol=1e-5)
         np.testing.assert_allclose(result["language model"], language_model, rtol=1e-3, atol=2e-5)
         np.testing.assert_allclose(result["parts"], 1 - jax.grad(worker.masked_loss)(1.0, worker.RAGGED), rtol=1e-5)

@@ -71,12 +71,21 @@ def train_by_hand():
     return params.addressable_data(0).tolist()
 
 
+def fitted_gradient():
+    """Every process must reach the same plan, by itself."""
+    x = jax.device_put(np.linspace(-1, 1, 4096, dtype=np.float32), P("data"))
+    gradient = jax.grad(lambda w, x: jnp.tanh(x[:, None] * w).std(axis=1).mean())
+    fitted, w = accumax.jit(gradient, memory="256KiB"), jnp.linspace(0, 1, 256)
+    plans = fitted.plan(w, x), accumax.jit(gradient).plan(w, x)
+    return [plans[0].size, plans[1].size or 0, *fitted(w, x).addressable_data(0).tolist()]
+
+
 def main(port, rank):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address, initialization_timeout=60)
     results = {"processes": jax.process_count(), "language model": train_language_model()}
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        print(json.dumps(results | {"by hand": train_by_hand(), "parts": train_on_parts()}))
+        print(json.dumps(results | {"by hand": train_by_hand(), "parts": train_on_parts(), "jit": fitted_gradient()}))
 
 
 if __name__ == "__main__":

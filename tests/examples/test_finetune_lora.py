@@ -74,6 +74,7 @@ def test_the_default_text_has_no_paragraph_twice():
     [
         ({"text": "abc"}, "one batch to train on and one to hold out"),
         ({"flags": "--max-length 33"}, "Use 32 or less"),
+        ({"flags": "--memory-budget 1KiB"}, "step does not fit in memory=1 KiB"),
         ({"activation_function": "relu"}, "Use a plain GPT-2"),
         ({"flags": "--model ."}, "cannot be loaded .*config.json"),
     ],
@@ -89,5 +90,6 @@ def test_all_weights_can_be_trained_in_little_memory_and_beside_plain_optax(tmp_
     assert after < 0.7 * before
     assert len(safetensors.numpy.load_file(tmp_path / "adapters")) == 28
     report = r"(plain Optax|accumax) +held-out perplexity ([\d.]+), [\d,]+ tokens a second, [\d,]+ MB"
-    perplexities = dict(re.findall(report, capfd.readouterr().out))
+    perplexities = dict(re.findall(report, printed := capfd.readouterr().out))
+    assert re.search(r"(?s)step fits in .* of 1 GiB.* at the peak, with a budget of 1,074 MB", printed)
     assert float(perplexities["plain Optax"]) == pytest.approx(float(perplexities["accumax"]), rel=0.15)

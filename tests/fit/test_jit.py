@@ -1,10 +1,14 @@
 import functools
+import gc
+import itertools
 import logging
 import re
+import weakref
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import linen
@@ -294,10 +298,67 @@ def test_check_exact_takes_a_whole_step_and_finds_a_difference(wrap):
 
     accumax.check_exact(wrap(adam_step), (w, tx.init(w)), batch)
     assert not w["in"].is_deleted()
+    answers = itertools.count()
 
-    def noisy(w, x):
-        noise = jax.random.normal(jax.random.key(0, impl="rbg"), (len(x), 512))
-        return w - 1e-4 * jax.grad(lambda w: jnp.tanh(x @ w + noise).mean())(w)
+    def unsteady(w, x):
+        scale = jax.pure_callback(
+            lambda: np.float32(1.1 if next(answers) == 0 else 1), jax.ShapeDtypeStruct((), np.float32)
+        )
+        return w - 1e-2 * jax.grad(lambda w: scale * jnp.tanh(x @ w).mean())(w)
 
-    with pytest.raises(ValueError, match=r"differs from the plain one.*rbg"):
-        accumax.check_exact(wrap(noisy), w["in"] / 1000, normal(0, 2048, 4))
+    with pytest.raises(ValueError, match=r"differs from the plain one.*callback"):
+        accumax.check_exact(wrap(unsteady), w["in"] / 1000, batch["x"])
+
+
+def test_a_generator_that_cannot_draw_a_part_still_gives_the_same_numbers():
+    def gradient(w, x):
+        noise = jax.random.normal(jax.random.key(0, impl="rbg"), (len(x), 128))
+        return jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w).reshape(len(x), 4, 128) + noise[:, None]).mean())(w)
+
+    assert assert_fits(accumax.jit(gradient, memory=4 * SMALL), gradient, normal(0, 4, 512), normal(1, 2048, 4)).size
+
+
+def test_a_plan_keeps_no_array_alive():
+    fitted, (w, batch) = accumax.jit(step, memory=SMALL), arguments()
+    fitted(w, batch)
+    fitted(w, batch)
+    references = [weakref.ref(x) for x in jax.tree.leaves((w, batch))]
+    del w, batch
+    gc.collect()
+    assert not any(x() is not None for x in references)
+
+
+def test_it_runs_with_jit_disabled():
+    fitted = accumax.jit(step, memory=SMALL)
+    expected = fitted(*arguments())
+    with jax.disable_jit():
+        assert_close([fitted(*arguments()), fitted(*arguments(8))], [expected, step(*arguments(8))], rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [False, True])
+def test_a_step_from_make_step_is_split_too(window):
+    tx, (w, batch) = optax.sgd(0.1, momentum=0.9), arguments()
+    fused = accumax.make_step(accumax.batch_grad(loss_fn), tx := accumax.accumulate(tx, 2) if window else tx)
+    assert assert_fits(accumax.jit(fused, memory=SMALL), fused, w, tx.init(w), batch).size
+
+
+def test_inside_a_shard_map():
+    def on_a_mesh(fn):
+        mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+        return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("data")), out_specs=P()))(*arguments())
+
+    mean_loss = lambda w, batch: jax.lax.pmean(step(w, batch)[1], "data")
+    assert_close(on_a_mesh(accumax.jit(mean_loss, memory=SMALL // 4)), on_a_mesh(mean_loss), rtol=1e-4)
+
+
+def test_debug_nans_finds_a_nan_in_a_split_step():
+    w, batch = arguments()
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        accumax.jit(step, memory=SMALL)(w, batch | {"mask": batch["mask"] & False})
+
+
+def test_arguments_that_cannot_be_planned_for_are_named():
+    with pytest.raises(ValueError, match=r"static argument 1=\[1\] cannot be hashed"):
+        accumax.jit(lambda x, y: x, static_argnums=1)(1.0, [1])
+    with pytest.raises(ValueError, match=r"symbolic shape \(b,\)"):
+        jax.export.export(accumax.jit(jnp.sin))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), jnp.float32))
