@@ -105,11 +105,15 @@ def keras_job(tiny: bool, build: Callable[[], Tree], data: Tree, logits: tuple[i
     return Job(model.train_step, (state, data), 1)
 
 
+def llama_sizes(tiny: bool) -> tuple[int, tuple[int, int], int, int, int]:
+    """Return the vocabulary, the shape of a batch, the layers, the heads and the width."""
+    return (512, (4, 32), 2, 4, 32) if tiny else (128_256, (8, 4096), 16, 32, 2048)
+
+
 def keras_llama(tiny: bool) -> Job:
     from keras_hub.models import Llama3Backbone, Llama3CausalLM
 
-    vocabulary, shape = (512, (4, 32)) if tiny else (128_256, (8, 4096))
-    layers, heads, width = (2, 4, 32) if tiny else (16, 32, 2048)
+    vocabulary, shape, layers, heads, width = llama_sizes(tiny)
 
     def build() -> Tree:
         backbone = Llama3Backbone(
@@ -147,8 +151,7 @@ def keras_resnet(tiny: bool) -> Job:
 def transformers_llama(tiny: bool, wrap: Wrapper | None = None) -> Job:
     from transformers import FlaxLlamaForCausalLM, LlamaConfig
 
-    vocabulary, shape = (512, (4, 32)) if tiny else (128_256, (8, 4096))
-    layers, heads, width = (2, 4, 32) if tiny else (16, 32, 2048)
+    vocabulary, shape, layers, heads, width = llama_sizes(tiny)
     config = LlamaConfig(
         vocab_size=vocabulary,
         num_hidden_layers=layers,

@@ -46,6 +46,7 @@ MINOR_TABLES += (
     "data x model",
 )
 MINOR_TABLES += ("The same, with a learning", "H100: 10,000 triplets", "H100: mining", "ZeRO-1")
+MINOR_TABLES += ("Seconds to trace", "H100: peak GiB of a textbook")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
