@@ -1,7 +1,6 @@
 """Other people's models under accumax: run at a tiny size, and compiled for an H100 at their real one."""
 
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,6 +20,7 @@ class Model(NamedTuple):
     budget: int  # GiB.
     size: int = 1
     has_tiles: bool = True
+    is_studied: bool = True  # Beside its budget, it is compiled by hand and for a whole card.
 
 
 CARD = 74  # The GiB of an H100 of 80 GB.
@@ -29,8 +29,8 @@ MODELS = {
     "Tunix's Qwen3, 8B with LoRA": Model(real_models.tunix_qwen, 21),
     "transformers' Llama, 1.5B": Model(real_models.transformers_llama, 25),
     "Keras's ResNet-50": Model(real_models.keras_resnet, 14, has_tiles=False),
-    "diffusers' U-Net, 0.86B": Model(real_models.diffusers_unet, 21, size=2),
-    "transformers' Whisper, 0.76B": Model(real_models.transformers_whisper, 21),
+    "diffusers' U-Net, 0.86B": Model(real_models.diffusers_unet, 21, size=2, is_studied=False),
+    "transformers' Whisper, 0.76B": Model(real_models.transformers_whisper, 21, is_studied=False),
 }
 
 
@@ -89,7 +89,7 @@ def within_the_budget(model: Model, job: Job, plain: Cost) -> Row:
     chosen = accumax.microbatch(job.step, job.batch, fit.size, max_array_bytes=fit.max_array_bytes, remat=fit.remat)
     row: Row = {"plain GiB": plain.peak, "budget": model.budget, "GiB": fit.peak_bytes / 2**30, "plan": described(fit)}
     row |= {"multiplications": fit.multiplications, "programs": len(fit.tried)}
-    return row | {"wait": seconds / cost(job, chosen).in_all}
+    return row | {"wait": seconds / cost(job, chosen).in_all if model.is_studied else None}
 
 
 def on_a_whole_card(model: Model, job: Job, plain: Cost, work: int) -> Row:
@@ -110,22 +110,30 @@ def offloaded() -> Row:
     return row | {"plan": described(fit), "multiplications": fit.multiplications, "programs": len(fit.tried)}
 
 
-def run() -> Iterator[Table]:
-    h100_target.prepare(h100_target.NO_REMAT)
-    by_hand, tight, roomy = list[Row](), list[Row](), list[Row]()
-    for name, model in list(MODELS.items())[: sized(None, 1)]:
-        by_hand.append({"": name, "difference, millionths": 1e6 * difference(model)})
-        if sized(False, True):
-            continue
-        job = model.job(False)
-        step, work = with_remedies(model, job, "256MiB"), multiplications(job.step, *job.args)
-        plain, ours = cost(job, job.step), cost(job, step)
-        by_hand[-1] |= {"GiB": ours.peak, "multiplications": multiplications(step, *job.args) / work}
-        by_hand[-1] |= {"tracing": ours.tracing / plain.tracing}
-        tight.append({"": name} | within_the_budget(model, job, plain))
-        roomy.append({"": name} | on_a_whole_card(model, job, plain, work))
-        print(by_hand[-1], tight[-1], roomy[-1], sep="\n", file=sys.stderr, flush=True)
-        jax.clear_caches()
-    yield Table("H100: other people's steps under accumax.jit", [*tight, *sized(lambda: [offloaded()], list)()])
+def rows_of(name: str) -> tuple[Row, Row | None, Row | None]:
+    """Return a model's row by hand, within its budget, and on a whole card."""
+    by_hand: Row = {"": name, "difference, millionths": 1e6 * difference(model := MODELS[name])}
+    if sized(False, True):
+        return by_hand, None, None
+    job = model.job(False)
+    plain = cost(job, job.step)
+    tight = {"": name} | within_the_budget(model, job, plain)
+    if not model.is_studied:
+        return by_hand, tight, None
+    step, work = with_remedies(model, job, "256MiB"), multiplications(job.step, *job.args)
+    ours = cost(job, step)
+    by_hand |= {"GiB": ours.peak, "multiplications": multiplications(step, *job.args) / work}
+    by_hand |= {"tracing": ours.tracing / plain.tracing}
+    return by_hand, tight, {"": name} | on_a_whole_card(model, job, plain, work)
+
+
+def tables(by_hand: list[Row], tight: list[Row], roomy: list[Row]) -> Iterator[Table]:
+    yield Table("H100: other people's steps under accumax.jit", tight)
     yield Table(f"H100: the same, given {CARD} GiB", roomy)
     yield Table("H100: the same under microbatch, with remat=True and tiles of 256 MiB", by_hand)
+
+
+def run() -> Iterator[Table]:
+    h100_target.prepare(h100_target.NO_REMAT)
+    by_hand, tight, roomy = (list(filter(None, rows)) for rows in zip(*map(rows_of, MODELS), strict=True))
+    yield from tables(by_hand, tight if sized(False, True) else [*tight, offloaded()], roomy)

@@ -4,6 +4,7 @@ Flax need not be installed unless the user has made such objects, so it is impor
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 
 import jax
@@ -31,8 +32,12 @@ def on_copies(fn: Callable[[PyTree], PyTree], states: PyTree) -> tuple[PyTree, P
     from flax import nnx
 
     copies = nnx.from_tree(jax.tree.map(lambda x: x, states), ctxtag=_TAG, is_inner=True)
+    before, structure = jax.tree.flatten(objects := nnx_objects(copies))
     result = fn(copies)
-    return nnx.to_tree((nnx_objects(copies), result), ctxtag=_TAG)
+    after, new_structure = jax.tree.flatten(objects)
+    # A function that only reads them may return new ones, as with `nnx.split`. The old would take memory beside those.
+    is_unchanged = structure == new_structure and all(map(operator.is_, before, after)) and not nnx_objects(after)
+    return nnx.to_tree(([] if is_unchanged else objects, result), ctxtag=_TAG)
 
 
 def moved_on(states_and_result: tuple[PyTree, PyTree]) -> PyTree:

@@ -362,3 +362,10 @@ def test_arguments_that_cannot_be_planned_for_are_named():
         accumax.jit(lambda x, y: x, static_argnums=1)(1.0, [1])
     with pytest.raises(ValueError, match=r"symbolic shape \(b,\)"):
         jax.export.export(accumax.jit(jnp.sin))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), jnp.float32))
+
+
+@needs_nnx
+def test_a_pure_step_on_the_state_of_a_module_reuses_its_memory():
+    state = nnx.state(nnx.Linear(256, 256, rngs=nnx.Rngs(0)))
+    fitted = accumax.jit(lambda state: jax.tree.map(jnp.sin, state), donate_argnums=0)
+    assert fitted.plan(state).peak_bytes < 1.1 * 4 * 256**2
