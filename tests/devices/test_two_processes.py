@@ -31,6 +31,7 @@ def test_two_processes_give_the_parameters_of_one():
         with ThreadPoolExecutor() as readers:  # A worker whose pipe is full would keep the other waiting.
             outputs = list(readers.map(lambda process: process.communicate(timeout=300)[0], workers))
     assert np.abs(by_hand).min() > 0.01
+    assert any(fitted[:2])
     for text in outputs:
         result = json.loads(next(line for line in text.splitlines() if line.startswith("{")))
         assert result["processes"] == 2

@@ -77,7 +77,8 @@ def fitted_gradient():
     gradient = jax.grad(lambda w, x: jnp.tanh(x[:, None] * w).std(axis=1).mean())
     fitted, w = accumax.jit(gradient, memory="256KiB"), jnp.linspace(0, 1, 256)
     plans = fitted.plan(w, x), accumax.jit(gradient).plan(w, x)
-    return [plans[0].size, plans[1].size or 0, *fitted(w, x).addressable_data(0).tolist()]
+    settings = [x or 0 for plan in plans for x in (plan.size, plan.max_array_bytes)]
+    return [*settings, *fitted(w, x).addressable_data(0).tolist()]
 
 
 def main(port, rank):
