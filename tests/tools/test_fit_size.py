@@ -47,6 +47,7 @@ def faking(bytes_of, error="RESOURCE_EXHAUSTED: no room"):
             if bytes_of(size) == np.inf:
                 raise jax.errors.JaxRuntimeError(error)
             sizes = dict.fromkeys(["argument_size_in_bytes", "output_size_in_bytes", "alias_size_in_bytes"], 0)
+            sizes |= {f"host_{name}_size_in_bytes": 0 for name in ("argument", "output", "alias", "temp")}
             return types.SimpleNamespace(
                 memory_analysis=lambda: types.SimpleNamespace(temp_size_in_bytes=bytes_of(size), **sizes), as_text=str
             )
