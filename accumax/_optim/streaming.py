@@ -117,8 +117,8 @@ def _in_turns(program: Program, state: Sequence[Array], to_send: Mapping[int, Va
     sent: dict[int, Array] = {}
     just_sent: list[int] = []
     for group, eqns in zip(groups, _turns(program, groups), strict=True):
-        # XLA would start all the fetches at once, and keep the whole state on the device. So each goes through a
-        # barrier with what the turn before has sent back.
+        # XLA would start the fetches early, and keep the state of several parameters on the device together. So each
+        # goes through a barrier with what the turn before has sent back.
         if just_sent:
             held = behind_barriers([*(values[x] for x in group), *(sent[i] for i in just_sent)])
             values.update(zip(group, held, strict=False))

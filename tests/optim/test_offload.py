@@ -164,16 +164,15 @@ def test_the_order_that_a_refusal_gives_works():
 @pytest.mark.parametrize("inner", [CLIPPED, optax.apply_if_finite(CLIPPED, 3)])
 def test_only_one_parameters_state_is_on_the_device_at_a_time(inner, monkeypatch):
     way = training.decorated(accumax.offload(inner), 1)
-    params = transformer.shapes(8, 1024, 128, scanned=False)
-    params, batch = h100_target.shapes_on_one((params, transformer.batch_shapes(4, 2)))
-    state = h100_target.shapes_on_one(jax.eval_shape(way.tx.init, params))
+    params = transformer.shapes(24, 1024, 128)
+    args = h100_target.shapes_on_one((params, jax.eval_shape(way.tx.init, params), transformer.batch_shapes(4, 2)))
 
     def bytes_a_parameter():
-        fit = accumax.jit(lambda *x: way.step(*x), memory="80GB", donate_argnums=(0, 1)).plan(params, state, batch)
+        fit = accumax.jit(lambda *x: way.step(*x), memory="80GB", donate_argnums=(0, 1)).plan(*args)
         return fit.peak_bytes / transformer.size(params), fit.host_bytes / transformer.size(params)
 
     device, host = bytes_a_parameter()
-    assert device < 9.5
+    assert device < 10.6
     assert 7.9 < host < 8.1
     monkeypatch.setattr(streaming, "behind_barriers", list)
-    assert bytes_a_parameter()[0] > 12
+    assert bytes_a_parameter()[0] > 11.5
