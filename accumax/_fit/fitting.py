@@ -152,7 +152,9 @@ class Fitting:
 
     def _report(self, setting: Setting, call: Call) -> str:
         tried = "; ".join(f"{x}: {format_bytes(memory.peak)}" for x, memory in self._measured.items())
-        batch = setting.batch or (self.options.batch if setting != PLAIN else None)
+        batch = setting.batch
+        if not batch and setting != PLAIN and self.options.batch and self.options.batch.axis == 0:
+            batch = self.options.batch  # A later axis that cannot be cut is more likely that of the tokens.
         choice = self.options.choice(batch, setting.size or batch.sizes[0]) if batch else None
         memory = self._measured[setting]
         lines = about_the_split(choice, is_used=bool(setting.size), large=memory.peak / 100) if choice else []
