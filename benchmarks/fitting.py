@@ -82,7 +82,7 @@ def within_budgets() -> Iterator[Row]:
         fitting = {name: x for name, x in grid.items() if x.facts["peak MB"] <= megabytes}
         for x in fitting.values():
             x.result = None  # They have taken different numbers of steps by now.
-        own, *others = race("", {"accumax.jit": ours, **fitting}, 5).rows
+        own, *others = race("", {"accumax.jit": ours, **fitting}, 3).rows
         fastest = min(others, key=lambda x: x["median ms"])
         alone = by_hand(fit.size, fit.max_array_bytes, fit.remat).facts["compile s"]
         yield {
