@@ -1,7 +1,6 @@
 """The arguments of a call as `jax.jit` can take them, and what tells one call's plan from another's."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 from jax.core import AbstractValue
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from accumax._util.checks import is_traced
+from accumax._util.checks import is_traced, positional_names
 from accumax._util.sharding import default_device
 from accumax._util.trees import Argument, PyTree, is_parameter
 
@@ -40,14 +39,6 @@ def hides_any(tree: PyTree) -> bool:
 
 def _is_hidden(node: object) -> bool:
     return isinstance(node, _Static)
-
-
-def positional_names(fun: Callable[..., PyTree]) -> list[str]:
-    try:
-        parameters = inspect.signature(fun).parameters.values()
-    except ValueError:  # A function that is written in C may have none.
-        return []
-    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
 class StaticPlaces:

@@ -120,7 +120,7 @@ class Fitting:
         donated = collections.Counter[tuple[PyTree, ...]]()
         infos = jax.tree.leaves(self._traced.args_info)
         for var, info, x, leaf in zip(self._program.inputs, infos, self._inputs, call.leaves, strict=True):
-            shares[x.shape] = math.prod(x.shard_shape) / max(math.prod(x.shape), 1)
+            shares[x.shape] = x.share
             if not is_on_host(leaf) and (unused_too or var in read):
                 total += math.prod(x.shard_shape) * info.dtype.itemsize
             donated[x.shape, info.dtype] += info.donated

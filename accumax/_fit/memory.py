@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from accumax._fit.arguments import positional_names
-from accumax._util.checks import is_users_file
+from accumax._util.checks import is_users_file, positional_names
 from accumax._util.sharding import is_on_host
 from accumax._util.trees import Argument, PyTree
 

@@ -25,6 +25,11 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     shard_shape: tuple[int, ...]
 
+    @property
+    def share(self) -> float:
+        """The part of it that one device has."""
+        return math.prod(self.shard_shape) / max(math.prod(self.shape), 1)
+
 
 class Batch(NamedTuple):
     """An argument, and an axis that may be that of its examples."""
@@ -100,7 +105,7 @@ class Options:
         self._program, self._inputs = program, inputs
         self._choices: dict[tuple[Batch, int], Choice] = {}
         # Under automatic axes, a value is taken to be sharded as an argument of its shape is.
-        self._shares = {x.shape: math.prod(x.shard_shape) / max(math.prod(x.shape), 1) for x in inputs}
+        self._shares = {x.shape: x.share for x in inputs}
 
     @functools.cached_property
     def batch(self) -> Batch | None:

@@ -13,7 +13,7 @@ from jax import Array
 
 from accumax._jaxpr.interpreter import READS_VALUES
 from accumax._split.split_call import Split, split_call
-from accumax._util.checks import check_function, optional_bytes, optional_count
+from accumax._util.checks import check_function, optional_bytes, optional_count, positional_names
 from accumax._util.nnx_objects import as_states, moved_on, nnx_objects, on_copies
 from accumax._util.trees import Argument, PyTree, is_array
 
@@ -157,9 +157,7 @@ def _locate(
     """Return where an argument is in this call, which may pass it by position or by name."""
     if place in kwargs or (isinstance(place, int) and -len(args) <= place < len(args)):
         return place % len(args) if isinstance(place, int) else place
-    parameters = inspect.signature(fun).parameters.values()
-    names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-    for position, name in enumerate(names):
+    for position, name in enumerate(positional_names(fun)):
         if place in (position, name) and (position < len(args) or name in kwargs):
             return name if name in kwargs else position
     raise ValueError(

@@ -1,6 +1,7 @@
 """Argument checks. They look at concrete values only: `inject_hyperparams` and `jit` pass tracers."""
 
 import difflib
+import inspect
 import math
 import os
 import re
@@ -107,6 +108,14 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 def check_function(name: str, value: object, example: str) -> None:
     if not callable(value):
         raise TypeError(f"{name}={value!r} is not callable. Pass {example}.")
+
+
+def positional_names(fun: Callable[..., object]) -> list[str]:
+    try:
+        parameters = inspect.signature(fun).parameters.values()
+    except ValueError:  # A function that is written in C may have none.
+        return []
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
 def checked_transform(name: str, value: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
