@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import accumax
+from accumax._fit.fitting import FOR_REMAT_ON_A_CPU
 from benchmarks import h100_target, transformer
 from benchmarks.harness import peak_bytes
 
@@ -39,8 +40,7 @@ AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expen
 if DEVICE == "cpu" and jax.__version_info__ < (0, 11):
     AS_USERS_COMPILE["xla_cpu_use_fusion_emitters"] = True
 
-# By default a CPU schedules all recomputation first, which undoes any checkpoint in unrolled code.
-AS_FOR_REMAT = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if DEVICE == "cpu" else {}
+AS_FOR_REMAT = FOR_REMAT_ON_A_CPU if DEVICE == "cpu" else {}
 
 
 def crossed(**axes):

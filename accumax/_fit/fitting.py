@@ -26,7 +26,7 @@ from accumax._util.sharding import default_device, is_on_host
 from accumax._util.trees import Argument, PyTree
 
 # By default a CPU schedules all recomputation first, which would undo remat in unrolled code.
-_FOR_REMAT_ON_A_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+FOR_REMAT_ON_A_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Fitting:
@@ -85,7 +85,7 @@ class Fitting:
         self._budget = memory or available_bytes([default_device()], 0)
         if not uses_refs(self._program):
             search = self._search(call, lambda _: Memory(math.inf, {}, 0, 0))
-            is_small = self._fixed(call) + sum(x.nbytes for x in graph_of(self._program).values) <= self._budget
+            is_small = self._fixed(call) + sum(x.nbytes for x in self.options.graph.values) <= self._budget
             self.setting = PLAIN if is_small else search.expected_best(self.options.estimates())
         self.jitted = self._under(self.setting)
 
@@ -99,7 +99,7 @@ class Fitting:
             return self._plain
         options = dict(self.jit_options)
         if setting.remat and not self._is_inside and self._devices()[0].platform == "cpu":
-            options["compiler_options"] = _FOR_REMAT_ON_A_CPU | (options.get("compiler_options") or {})
+            options["compiler_options"] = FOR_REMAT_ON_A_CPU | (options.get("compiler_options") or {})
         return with_setting(self._plain, setting, options)
 
     def _devices(self) -> list[PyTree]:
@@ -136,7 +136,7 @@ class Fitting:
     def _last_resorts(self) -> Iterator[Setting]:
         """Yield a coarse grid of the settings that usually need least."""
         batch = self.options.batch
-        largest = max((x.nbytes for x in graph_of(self._program).values), default=1)
+        largest = max((x.nbytes for x in self.options.graph.values), default=1)
         sizes = [*(x for x in batch.sizes[:2] if self.options.choice(batch, x).plan), None] if batch else [None]
         for size, remat, parts in itertools.product(sizes, (True, False), (16, 4, 64, 1)):
             share = size / batch.examples if size and batch else 1

@@ -48,8 +48,8 @@ def jit(fun: Callable[..., PyTree] | None = None, *, memory: float | str | None 
 
     Args:
         fun: Any function, such as a whole training step. Leave it out to get a decorator.
-        memory: Bytes, or a string such as `"20GiB"`, for the arguments, the results and the scratch together. By
-            default it is what the arguments' device can still give; on a CPU, what the machine can.
+        memory: Bytes, or a string such as `"20GiB"`, for the arguments, the constants, the results and the scratch
+            together. By default it is what the arguments' device can still give; on a CPU, what the machine can.
         **options: Those of `jax.jit`. Donate the state, so that its new value reuses its memory.
 
     Returns:

@@ -25,7 +25,11 @@ class Intermediate(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * int(re.findall(r"\d+", self.dtype + " 8")[0]) // 8
+        return _nbytes(self.dtype, self.shape)
+
+
+def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * int(re.findall(r"\d+", dtype + " 8")[0]) // 8
 
 
 class Memory(NamedTuple):
@@ -37,6 +41,7 @@ class Memory(NamedTuple):
     scratch: int
     text: str = ""  # XLA's, of the compiled function.
     host: int = 0  # The bytes in host memory, which are no part of the peak.
+    constants: int = 0  # Arrays that the function closes over, which have been compiled into it.
 
     @property
     def largest(self) -> list[Intermediate]:
@@ -108,13 +113,23 @@ def measure(jitted: Callable[..., object], args: Sequence[Argument], kwargs: Map
     compiled = getattr(compiled, "compiled", compiled)  # Equinox and NNX wrap what JAX compiled.
     analysis = compiled.memory_analysis()
     results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-    peak = analysis.argument_size_in_bytes + results + analysis.temp_size_in_bytes
+    constants = _constant_bytes(text := compiled.as_text())
+    peak = analysis.argument_size_in_bytes + constants + results + analysis.temp_size_in_bytes
     names = positional_names(jitted)
     names += [f"argument {i}" for i in range(len(names), len(args))]
     arguments = {name: bytes_of(_on_device(x)) for name, x in (*zip(names, args, strict=False), *kwargs.items())}
     new_on_host = analysis.host_output_size_in_bytes - analysis.host_alias_size_in_bytes
     host = analysis.host_argument_size_in_bytes + new_on_host + analysis.host_temp_size_in_bytes
-    return Memory(peak, arguments, results, analysis.temp_size_in_bytes, compiled.as_text(), host)
+    return Memory(peak, arguments, results, analysis.temp_size_in_bytes, text, host, constants)
+
+
+def _constant_bytes(text: str) -> int:
+    """Before jax 0.12, an array that a function closes over is copied into its code, where XLA's count leaves it out.
+
+    XLA prints a constant of more than a few elements as `{...}`.
+    """
+    types = re.findall(r"= (\S+) constant\(\{\.\.\.\}\)", text)
+    return sum(_nbytes(dtype, shape) for dtype, shape in _arrays(" ".join(types)))
 
 
 def as_they_will_stay(jitted: PyTree, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> PyTree:

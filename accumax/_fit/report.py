@@ -63,6 +63,8 @@ def report(
     if math.isinf(memory.peak):
         return "The compiler itself ran out of memory. Shard the model, or make it smaller."
     parts = [f"{name}: {format_bytes(x)}" for name, x in memory.arguments.items() if x >= memory.peak / 1000]
+    if memory.constants >= memory.peak / 1000:
+        parts += [f"arrays that it closes over: {format_bytes(memory.constants)}"]
     parts += [f"results that reuse no argument: {format_bytes(memory.results)}"]
     parts += [f"scratch (gradients and activations): {format_bytes(memory.scratch)}", *more_parts]
     if memory.host:
@@ -127,6 +129,7 @@ def _remedies(memory: Memory, arguments: PyTree, chooses: bool) -> Iterator[str]
         float32_sum = sum(4 * bytes_of(x) / x.dtype.itemsize for x in _arrays(params))
     savings = {
         "Donate the parameters and the state, with donate_argnums=": memory.results,
+        "Pass the arrays that it closes over as arguments, so that they are not copied": memory.constants,
         "Keep the optimizer's state in host memory, with accumax.offload around the optimizer": _offloadable(arguments),
         "Cut the batch into microbatches, with accumax.jit, accumax.microbatch or accumax.batch_grad": (
             0 if chooses or uses("accumax.") else memory.scratch

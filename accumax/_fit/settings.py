@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from accumax._fit.footprint import Footprint
 from accumax._jaxpr.interpreter import Program, type_of
+from accumax._split.batch_axes import axis_of_examples, largest_of
 from accumax._split.budget import Choice, choose_plan
 from accumax._split.building import graph_of
 from accumax._split.graph import Graph, Value
@@ -108,11 +109,16 @@ class Options:
         self._shares = {x.shape: x.share for x in inputs}
 
     @functools.cached_property
+    def graph(self) -> Graph:
+        """The plain program's. It is only read: a rewrite would use it up."""
+        return graph_of(self._program)
+
+    @functools.cached_property
     def batch(self) -> Batch | None:
         """The axis that cuts the most bytes of activations, if there is any axis at all."""
-        graph, uncut = graph_of(self._program), dict[Batch, float]()
+        uncut = dict[Batch, float]()
         for batch in self._batches():
-            footprint = self._footprint(graph, batch, set())
+            footprint = self._footprint(self.graph, batch, set())
             uncut[batch] = round((footprint.scratch(0) - footprint.sums(0)) / max(footprint.scratch(), 1), 1)
             if uncut[batch] <= 0 and self._passes(batch) == 1:
                 return batch
@@ -130,16 +136,16 @@ class Options:
             return all(x.shape in results for x in leaves)
 
         for place in sorted(arguments, key=lambda place: (is_state(arguments[place]), len(arguments[place]))):
-            largest = max(arguments[place], key=lambda x: (math.prod(x.shape), len(x.shape)))
+            largest = largest_of(arguments[place])
             for axis, (length, own) in enumerate(zip(largest.shape, largest.shard_shape, strict=True)):
-                has_axis = [x.place == place and x.shape[axis : axis + 1] == (length,) for x in self._inputs]
+                axes = (axis_of_examples(x, axis, length) if x.place == place else None for x in self._inputs)
                 if own > 1:
-                    yield Batch(place, axis, length, length // own, tuple(axis if x else None for x in has_axis))
+                    yield Batch(place, axis, length, length // own, tuple(axes))
 
     def choice(self, batch: Batch, size: int) -> Choice:
         if (key := (batch, size)) not in self._choices:
             axes, microbatches = {i: x for i, x in enumerate(batch.axes) if x is not None}, batch.microbatches(size)
-            self._choices[key] = choose_plan(self._program, axes, microbatches, merges_terms=False, folds_keys=False)
+            self._choices[key] = choose_plan(self._program, axes, microbatches, merges_terms=False)
         return self._choices[key]
 
     def _passes(self, batch: Batch) -> float:

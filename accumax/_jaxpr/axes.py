@@ -350,9 +350,18 @@ def fold_in(eqn: JaxprEqn) -> Iterable[Group]:
 
 
 def random_bits(eqn: JaxprEqn) -> Iterable[Group]:
-    """The bits of a single key can be cut too, since `_split/draws.py` has a formula for any part of them."""
+    """The bits of a single key can be cut too, wherever `_split/draws.py` has a formula for any part of them."""
     is_single = not _rank(eqn.invars[0]) and len(eqn.outvars) == 1 and eqn.params.get("order") is None
-    return elementwise(eqn) if is_single else of_each_key(eqn)
+    if not (is_single and is_threefry(eqn.invars[0])):
+        return of_each_key(eqn)
+    whole = shape_of(eqn.outvars[0])
+    has_one_stream = max(whole.size, whole.size * whole.dtype.itemsize / 4) < 2**32 - 1
+    return elementwise(eqn) if is_partitionable(eqn) or has_one_stream else ()
+
+
+def is_partitionable(eqn: JaxprEqn) -> bool:
+    with eqn.ctx.manager:
+        return jax.threefry_partitionable.value
 
 
 # Other libraries.

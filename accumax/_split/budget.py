@@ -1,16 +1,13 @@
 """Choosing a plan that is worth running, or finding what stands in the way of one."""
 
-import collections
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.interpreter import Program
-from accumax._split.draws import has_formula
 from accumax._split.graph import Graph, Node, Value, downstream
 from accumax._split.kinds import Kinds, labelled
 from accumax._split.obstacles import MAX_WHOLE_BYTES, Obstacle, activations_among
@@ -48,9 +45,7 @@ class _Closed:
         self.hidden = max(self.hidden, activation_bytes(inside))
 
 
-def choose_plan(
-    program: Program, axes: Mapping[int, int], microbatches: Microbatches, *, merges_terms: bool, folds_keys: bool
-) -> Choice:
+def choose_plan(program: Program, axes: Mapping[int, int], microbatches: Microbatches, *, merges_terms: bool) -> Choice:
     """`axes` has the axis of the examples for the position of each input that has one."""
     closed, block = _Closed(), 1  # So many consecutive examples stay together.
     while True:
@@ -60,7 +55,7 @@ def choose_plan(
             block, microbatches = block * larger, microbatches.in_blocks_of(larger)
             continue
         try:
-            return _within_budget(graph, kinds, [graph.inputs[i] for i in cuts], microbatches, folds_keys, closed)
+            return _within_budget(graph, kinds, [graph.inputs[i] for i in cuts], microbatches, closed)
         except MustClose as found:
             closed.add(found, kinds)
 
@@ -82,12 +77,11 @@ def _block_worth_keeping(kinds: Kinds, microbatches: Microbatches) -> int:
 
 
 def _within_budget(
-    graph: Graph, kinds: Kinds, seeds: Sequence[Value], microbatches: Microbatches, folds_keys: bool, closed: _Closed
+    graph: Graph, kinds: Kinds, seeds: Sequence[Value], microbatches: Microbatches, closed: _Closed
 ) -> Choice:
     """Take the first plan that saves enough memory for its work. The earlier ones run more nodes whole."""
     activations, share = activation_bytes(kinds.cuts), microbatches.first.size / microbatches.examples
     smalls = small_bytes(seeds, activations, share)
-    draw_whole(graph, kinds, smalls[0] if folds_keys else math.inf)
     enough, obstacle = max(MAX_WHOLE_BYTES, MAX_WHOLE_SHARE * activations), None
     for small, runs_layers in itertools.product(dict.fromkeys(smalls), (False, True)):
         planner, cause = Planner(graph, kinds, seeds, small, runs_layers), None
@@ -107,19 +101,23 @@ def _within_budget(
 
 
 def _kept_whole(plan: Plan, kinds: Kinds) -> list[Value]:
-    """Return the values that stay whole because examples meet. An output does anyway, and so does a draw of `gamma`."""
+    """Return the values that stay whole because examples meet. Outputs do anyway, and so do some random draws."""
     kept = [x for x in plan.whole_values() if x in kinds.cuts and not x.outputs]
     return [x for x in kept if not (x.node and x.node.role == "draw")]
 
 
 def _unseen(graph: Graph, kinds: Kinds, closed: _Closed, enough: float) -> Obstacle | None:
-    """Find many activations that a plan does not see: inside a loop that runs whole, or after the cut was lost."""
+    """Find much that a plan does not count: inside a loop that runs whole, after the cut was lost, or in draws."""
     if closed.hidden > enough:
         return Obstacle(closed.meeting, closed.hidden, None, _loop_around(closed.meeting, closed))
     losing = [node for node in kinds.stuck if not any(x in kinds.cuts for x in node.results)]
     lost = downstream([x for node in losing for x in node.results]) - kinds.cuts.keys()
-    nbytes = activations_among(graph, lost) if losing else 0
-    return Obstacle(_largest_stuck(losing) or losing[0], nbytes, None, None) if nbytes > enough else None
+    if losing and (nbytes := activations_among(graph, lost)) > enough:
+        return Obstacle(_largest_stuck(losing) or losing[0], nbytes, None, None)
+    draws = [x for x in kinds.cuts if x.node and x.node.role == "draw" and x.node not in kinds.ways]
+    if (nbytes := sum(x.nbytes * x.scope.trips for x in draws)) > enough:
+        return Obstacle(max(draws, key=lambda x: x.nbytes).node, nbytes, None, None)
+    return None
 
 
 def _largest_stuck(nodes: Iterable[Node]) -> Node | None:
@@ -130,24 +128,6 @@ def _loop_around(node: Node | None, closed: _Closed) -> JaxprEqn | None:
     """Return the closed while loop that a node is in, or any other that had to be closed."""
     loops = [x.eqn for x in node.scope.path] if node and node is closed.meeting else closed.loops
     return next((x for x in loops if x.primitive.name == "while"), None)
-
-
-def draw_whole(graph: Graph, kinds: Kinds, up_to: float) -> None:
-    """Decide on the draws of a generator, such as `rbg`, that cannot make just a part of an array.
-
-    Small ones are made whole. For the others each microbatch gets a key of its own, but only if all draws of one shape
-    are cut alike: a checkpoint repeats a draw, and must get the same numbers.
-    """
-    alike: dict[tuple[int, ...], list[Node]] = collections.defaultdict(list)
-    for node in graph.nodes:
-        if node.name == "random_bits" and not node.operands[0].shape and not has_formula(node.eqn):
-            alike[node.results[0].shape].append(node)
-    for nodes in alike.values():
-        results = [x.results[0] for x in nodes]
-        are_cut_alike = len(set(map(kinds.made_as, results))) == 1
-        if not are_cut_alike or max(x.nbytes for x in results) <= up_to:
-            for node in nodes:
-                kinds.ways.pop(node, None)
 
 
 def small_bytes(seeds: Iterable[Value], activations: int, share: float) -> tuple[float, float]:

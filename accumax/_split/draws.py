@@ -9,29 +9,17 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p
 
-from accumax._jaxpr.axes import is_threefry
+from accumax._jaxpr.axes import is_partitionable
 from accumax._jaxpr.interpreter import shape_of
 from accumax._split.slicing import Cut, Microbatch, spread_along
 from accumax._util.sharding import typed_spec, vary, varying_axes, with_spec
-
-
-def has_formula(eqn: JaxprEqn) -> bool:
-    """Return whether `bits_of_part` can make a part of what this `random_bits` draws."""
-    whole = shape_of(eqn.outvars[0])
-    words = whole.size * whole.dtype.itemsize / 4
-    return is_threefry(eqn.invars[0]) and (_is_partitionable(eqn) or words < 2**32 - 1 > whole.size)
-
-
-def _is_partitionable(eqn: JaxprEqn) -> bool:
-    with eqn.ctx.manager:
-        return jax.threefry_partitionable.value
 
 
 def bits_of_part(eqn: JaxprEqn, key: Array, cut: Cut, microbatch: Microbatch) -> Array:
     """Return a microbatch's part of what `random_bits` draws from a single key, without making the rest."""
     whole = shape_of(eqn.outvars[0])
     high, low = _flat_index(whole, cut, microbatch)
-    if not _is_partitionable(eqn):
+    if not is_partitionable(eqn):
         return _original_bits(key, low, whole)
     first, second = _hash(key, high, low)
     if whole.dtype.itemsize == 8:

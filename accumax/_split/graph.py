@@ -74,7 +74,7 @@ class Value:
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
     name: str  # Of a primitive or of a link; or "function" or "loop", if it has a `function`.
-    eqn: PyTree  # For a link, that of its scope. A node with a function may have none.
+    eqn: PyTree  # For a link, that of its scope. A node with a function, or a link that remat makes, may have none.
     operands: list[Value]
     results: list[Value]
     scope: Scope

@@ -70,7 +70,7 @@ def _operand(node: Node, depth: int, position: int) -> np.ndarray:
 
 
 def _evaluated(node: Node, result: Value, operand: Callable[[int], np.ndarray]) -> np.ndarray | None:
-    settings, dtype = node.eqn.params, result.type.dtype
+    settings, dtype = node.eqn.params if node.eqn else {}, result.type.dtype
     is_float = jnp.issubdtype(dtype, jnp.floating)
     is_narrow_integer = jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4  # It may wrap around.
     if is_narrow_integer:

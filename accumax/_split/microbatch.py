@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from accumax._jaxpr.interpreter import READS_VALUES
+from accumax._split.batch_axes import axis_of_examples, largest_of, length_along
 from accumax._split.split_call import Split, split_call
 from accumax._util.checks import check_function, optional_bytes, optional_count, positional_names
 from accumax._util.nnx_objects import as_states, moved_on, nnx_objects, on_copies
@@ -205,10 +206,6 @@ class _Leaf(NamedTuple):
     shape: tuple[int, ...]
     axis: int
 
-    @property
-    def examples(self) -> int | None:
-        return self.shape[self.axis] if -len(self.shape) <= self.axis < len(self.shape) else None
-
 
 def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | str, int]) -> tuple[int | None, ...]:
     """Return the axis of each array of the batch that has as many examples as the largest. Any other gets None."""
@@ -225,10 +222,10 @@ def _axes_of_examples(given: Mapping[int | str, Argument], axes: Mapping[int | s
             )
     if not leaves:
         raise ValueError(f"The batch, {list(axes)}, has no arrays. Name the arguments that hold it in argnums.")
-    largest = max(leaves, key=lambda x: (math.prod(x.shape), len(x.shape)))
-    if largest.examples is None:
+    largest = largest_of(leaves)
+    if (examples := length_along(largest, largest.axis)) is None:
         raise ValueError(
             f"{largest.name}, the largest array of the batch, has shape {largest.shape}, and so no axis "
             f"in_axes={largest.axis}. Correct argnums or in_axes."
         )
-    return tuple(x.axis % len(x.shape) if x.examples == largest.examples else None for x in leaves)
+    return tuple(axis_of_examples(x, x.axis, examples) for x in leaves)

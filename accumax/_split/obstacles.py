@@ -47,6 +47,12 @@ class Obstacle(NamedTuple):
                 "an ODE with adaptive steps.",
                 ["put accumax.microbatch around the function that the loop calls", _OWN_BATCHES],
             )
+        if node and node.role == "draw":
+            return (
+                f"The {node.name}{line} cannot be drawn a part at a time. That takes a key of JAX's default generator, "
+                "and for gamma or poisson, a key for each example.",
+                ['make the key by jax.random.key(seed, impl="threefry2x32"), or vmap the draw over split keys'],
+            )
         if node and node.name in _RECUT:
             return (
                 f"The {node.name}{line} regroups the examples, as a loop over chunks by hand does.",

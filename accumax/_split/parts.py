@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from accumax._jaxpr.axes import Shape, shapes
 from accumax._jaxpr.interpreter import as_shape, bind
-from accumax._split.draws import bits_of_part, has_formula
+from accumax._split.draws import bits_of_part
 from accumax._split.graph import Node
 from accumax._split.kernels import kernel_settings
 from accumax._split.slicing import Cut, Microbatch, spread_along
@@ -31,9 +30,7 @@ def bind_part(node: Node, way: Way, operands: Sequence[Array], microbatch: Micro
         places = microbatch.places(whole.shape[cut.axis], cut).astype(whole.dtype)
         return [spread_along(places, cut.axis, results[0], as_shape(whole))]
     if isinstance(cut, Cut) and node.name == "random_bits" and not node.operands[0].shape:
-        if has_formula(eqn):
-            return [bits_of_part(eqn, operands[0], cut, microbatch)]
-        operands = [jax.random.fold_in(operands[0], microbatch.number)]
+        return [bits_of_part(eqn, operands[0], cut, microbatch)]
     if way.column is not None and isinstance(along := way.operands[1], Cut):
         eqn, operands = _counting_in_the_part(eqn, operands, way.column, along.axis)
     eqn = resized(eqn, [jnp.shape(x) for x in operands], results)

@@ -31,12 +31,10 @@ class Rewrite:
     max_array_bytes: int | None = None
     remat: bool = False
     devices: int = 1  # So many share the examples, where the types of the inputs may not say so.
-    # `accumax.jit` has chosen the settings. It measures what they save, so nothing is refused; and the user has not
-    # asked for a split, so no generator may give other numbers.
+    # `accumax.jit` has chosen the settings. It measures what they save, so nothing is refused.
     is_automatic: bool = False
     is_part: bool = False  # The program is a stage of another, or a tile.
     ceiling: float = math.inf  # Inside a tile, only arrays of fewer elements than the one it is cut from are cut again.
-    is_differentiated: bool = False  # The program and its derivative must draw the same random numbers.
 
     def __call__(self, program: Program, args: Sequence[PyTree], sums: Sums = NO_SUMS) -> list[PyTree]:
         """Return the outputs of a program. One that has a sum at its position is added to it, and that returned.
@@ -72,10 +70,7 @@ class Rewrite:
         if microbatches.number == 1:
             return None, None
         merges_terms = merges_terms or self.max_array_bytes is not None
-        folds_keys = not (self.is_differentiated or self.is_automatic)
-        plan, microbatches, obstacle, *_ = choose_plan(
-            program, axes, microbatches, merges_terms=merges_terms, folds_keys=folds_keys
-        )
+        plan, microbatches, obstacle, *_ = choose_plan(program, axes, microbatches, merges_terms=merges_terms)
         # With another remedy it is no loss to run as one batch.
         if obstacle and self.does_nothing_inside and not self.is_automatic:
             if obstacle.cost:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._jaxpr.interpreter import as_shape
-from accumax._split.draws import has_formula
 from accumax._split.graph import Graph, Node, Value, given_values
 from accumax._split.known import is_zero
 from accumax._split.parts import bind_part
@@ -112,7 +111,7 @@ class _Mover:
     def _way_to(self, value: Value, cut: Cut) -> Way | None:
         """Return how to compute just a part of a value, if that is better than to slice the whole."""
         node = value.node
-        if node is None or value not in self._near or (node.name == "random_bits" and not has_formula(node.eqn)):
+        if node is None or value not in self._near:
             return None
         return way_through(node, len(node.operands) + node.results.index(value), cut)
 

@@ -224,7 +224,7 @@ def _jvp(
 ) -> tuple[Sequence[PyTree], Sequence[PyTree]]:
     """The tangents come from a second call, which is linear in those of the operands, and so can be transposed."""
     _refuse_effects_with_results(Program.of(call_jaxpr))
-    split, moving = dataclasses.replace(split, is_differentiated=True), _nonzero(tangents)
+    moving = _nonzero(tangents)
     results = split_p.bind(*primals, call_jaxpr=call_jaxpr, split=split)
 
     def derivative(primals: Sequence[PyTree]) -> list[PyTree]:

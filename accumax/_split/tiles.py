@@ -8,12 +8,10 @@ fewest passes. So a backward pass recomputes the attention scores, a tile at a t
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from accumax._jaxpr.interpreter import as_shape
-from accumax._split.budget import draw_whole
 from accumax._split.graph import Graph, Node, Value, extracted, given_values, unique
 from accumax._split.kinds import Kinds
 from accumax._split.passes import Finish, Passes
@@ -34,7 +32,12 @@ def in_tiles(graph: Graph, limit: int | None, ceiling: float, inside: Callable[[
 
     Only arrays of fewer than `ceiling` elements are. `inside` gives the rewrites for the tiles of an array of a size.
     """
-    rounds = 0
+    rounds, outer = 0, ceiling
+
+    def of_tiles(size: int) -> Finish:
+        """A region may copy an array that the loop around it has cut already. Its tiles must not start over on that."""
+        return inside(size if size < outer else int(ceiling))
+
     while limit is not None and rounds < _MAX_ROUNDS:
         if not any(x.size < ceiling and x.nbytes > limit for x in graph.values):
             break
@@ -44,7 +47,7 @@ def in_tiles(graph: Graph, limit: int | None, ceiling: float, inside: Callable[[
             break
         ceiling = max(sizes)
         virtual = {x for x in candidates if ceiling / 2 <= x.size <= ceiling}
-        if tiled := _Round(graph, virtual, limit, inside).rewritten():
+        if tiled := _Round(graph, virtual, limit, of_tiles).rewritten():
             graph, rounds = tiled, rounds + 1
     return graph
 
@@ -217,7 +220,6 @@ class _Round:
         if (length := seed.shape[axis]) <= runs:
             return None
         kinds = Kinds(graph, {seed: Cut(axis, runs)})
-        draw_whole(graph, kinds, math.inf)
         planner = Planner(graph, kinds, kinds.cuts, self._limit, runs_layers=False)
         # Nothing is saved where the operands or the results are as large, as in an optimizer's update.
         edges = [x.size for x in (*graph.inputs, *graph.outputs) if x in kinds.cuts]

@@ -49,11 +49,11 @@ class Unit:
             return copies[value] if value in copies else outer(value)
 
         def scope_for(scope: Scope) -> Scope:
-            if scope not in scopes:
-                assert scope.parent
-                index = scope.index and value_for(scope.index)
-                scopes[scope] = Scope(scope.name, scope.eqn, scope_for(scope.parent), index)
-                scopes[scope].branches += map(scope_for, scope.branches)
+            for own in scope.path[len(self.scope.path) :]:  # A `cond` is copied before its branches, and with them.
+                if own not in scopes:
+                    assert own.parent
+                    scopes[own] = Scope(own.name, own.eqn, scopes[own.parent], own.index and value_for(own.index))
+                    scopes[own].branches += map(scope_for, own.branches)
             return scopes[scope]
 
         # A carry reads a value that a later node makes, so all the values are made first.

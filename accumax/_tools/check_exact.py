@@ -36,11 +36,10 @@ def check_exact(grad_fn: Callable[..., PyTree], *args: Argument, **keywords: Arg
     A function from `accumax.jit` or `microbatch` runs split and plain, and all its results are compared. If it would
     not split a batch as small as this one, the batch is cut in two.
 
-    For one from `batch_grad`, the gradient, the loss and the metrics are compared.
-    The batch runs once as `grad_fn` is configured, through the backward pass that `make_step` uses. If it is no larger
-    than `microbatch_size`, it is cut in two. It then runs through plain `jax.grad` of the loss: in one call, with
-    `chunked` as a plain call too. Leave dropout on, except beside `exact=False` or `axis_name`, where each call of the
-    loss has masks of its own.
+    For a function from `batch_grad`, the gradient, the loss and the metrics are compared. The batch runs once as
+    `grad_fn` is configured, cut in two if it is no larger than `microbatch_size`. It then runs through plain `jax.grad`
+    of the loss, in which `chunked` is a plain call too. Leave dropout on, except beside `exact=False` or `axis_name`,
+    where each call of the loss has masks of its own.
 
     Each parameter is compared by itself, since Adam rescales each. It may differ by 1e-4 of its norm, by a few
     roundings of the narrowest dtype that its own cotangent passes through, or, where terms cancel, by the rounding of
@@ -210,7 +209,6 @@ def _causes(call: GradCall) -> Iterator[str]:
     if options.axes:
         yield "With axis_name each device has its own batch statistics and dropout masks. Turn those off here."
     yield "A function inside chunked(exact=False) sees only a chunk of the examples, and draws masks of its own."
-    yield "A generator such as rbg gives each microbatch other random numbers. Use the default one here."
 
 
 def _on_one_device(fn: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:

@@ -78,8 +78,7 @@ def _compare(found: PyTree, expected: PyTree, with_other_roundings: Callable[[in
     if wrong:
         raise ValueError(
             f"The split function differs from the plain one in {len(wrong)} of its results; most in {max(wrong)[1]}. "
-            "The known causes are a generator such as rbg, which gives each microbatch other random numbers, and a "
-            "callback whose answers change. Anything else is a fault of accumax."
+            "A callback whose answers change would cause that. Anything else is a fault of accumax."
         )
 
 

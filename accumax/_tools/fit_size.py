@@ -26,7 +26,7 @@ def fit_size(
     """Return the largest microbatch, scoring or chunk size with which a jitted function fits in memory.
 
     The function is compiled at most six times, and never run. Its peak is XLA's own count for one device: arguments,
-    results that reuse no donated argument, and scratch. Whatever else you keep on the device is not in it.
+    constants, results that reuse no donated argument, and scratch. Whatever else you keep on the device is not in it.
 
     Args:
         build: Takes a size, and returns the jitted function that uses it.

@@ -318,6 +318,18 @@ def test_a_generator_that_cannot_draw_a_part_still_gives_the_same_numbers():
     assert assert_fits(accumax.jit(gradient, memory=4 * SMALL), gradient, normal(0, 4, 512), normal(1, 2048, 4)).size
 
 
+def test_an_array_that_a_step_closes_over_is_in_its_budget():
+    frozen, (w, batch) = normal(5, 512, 1024), arguments()
+
+    def gradient(w, x):
+        return jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w) @ frozen).mean())(w)
+
+    fit = accumax.jit(gradient, memory=frozen.nbytes + SMALL).plan(w["in"], batch["x"])
+    assert frozen.nbytes < fit.peak_bytes <= frozen.nbytes + SMALL
+    with pytest.raises(ValueError, match="does not fit"):
+        accumax.jit(gradient, memory=SMALL).plan(w["in"], batch["x"])
+
+
 def test_a_plan_keeps_no_array_alive():
     fitted, (w, batch) = accumax.jit(step, memory=SMALL), arguments()
     fitted(w, batch)

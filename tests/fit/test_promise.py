@@ -20,7 +20,8 @@ LOSSES = losses.MEANS | losses.COUPLED
 def pytest_generate_tests(metafunc):
     programs = metafunc.config.getoption("programs")
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(programs // 3))
+        # In function 7, a region of tiles copies an array that the tiles around it have cut already.
+        metafunc.parametrize("seed", sorted({*range(programs // 3), 7}))
     else:
         metafunc.parametrize("name", list(LOSSES)[:: 1 if programs >= 100 else 3])
 

@@ -14,7 +14,8 @@ SGD = optax.sgd(1.0)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("programs")))
+    """In loss 15, remat copies a `cond`."""
+    metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("programs")), 15}))
 
 
 def test_a_random_loss_has_the_gradient_that_jax_gives_it(seed, monkeypatch):

@@ -266,7 +266,8 @@ def test_a_poisson_draw_is_made_whole_and_the_rest_is_split():
     grad = four_layers(lambda h: h + random.poisson(KEY, 2.0, h.shape) / 9)
     assert_is_unsplit(grad, W, X)
     large = jax.ShapeDtypeStruct((8192, 16, 6), jnp.float32)
-    assert scratch(accumax.microbatch(grad, 1, 4), W, large) < scratch(grad, W, large)
+    with pytest.warns(UserWarning, match="random_poisson at .* cannot be drawn a part at a time"):
+        assert scratch(accumax.microbatch(grad, 1, 4), W, large) < scratch(grad, W, large)
 
 
 def test_a_gradient_for_each_image_is_split():

@@ -202,21 +202,21 @@ def test_the_bits_of_an_array_of_more_than_four_billion_elements_follow_its_flat
     assert_same_bits(found, jnp.bitwise_xor(*jax.extend.random.threefry_2x32(jax.random.key_data(KEY), words)))
 
 
-def test_other_generators_give_each_example_a_mask_of_its_own_that_a_checkpoint_repeats():
-    key = jax.random.key(0, impl="rbg")
-
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_other_generators_draw_the_same_masks_and_a_large_draw_gets_a_warning(impl):
     @jax.checkpoint
     def dropped(x):
-        return jnp.square(x[:, None] * jax.random.bernoulli(key, 0.5, (len(x), 512))).sum(axis=1)
+        kept = jax.random.bernoulli(jax.random.key(0, impl=impl), 0.5, (len(x), 512))
+        return jnp.square(x[:, None] * kept).sum(axis=1)
 
     def fn(x):
         kept, pullback = jax.vjp(dropped, x)
         return kept, pullback(jnp.ones_like(x))[0]
 
-    kept, slopes = jax.jit(accumax.microbatch(fn, 0, 1))(jnp.ones(64))
-    assert len(set(kept.tolist())) > 16
-    assert_close(slopes, 2 * kept)
-    assert is_split(fn, accumax.microbatch(fn, 0, 1), jnp.ones(64))
+    split = jax.jit(accumax.microbatch(fn, 0, 1))
+    assert_close(split(jnp.ones(64)), jax.jit(fn)(jnp.ones(64)))
+    with pytest.warns(UserWarning, match=r"random_bits at .*test_microbatch.py.*threefry2x32"):
+        split.lower(jnp.ones(2**16))
 
 
 def test_terms_that_cancel_are_not_rounded_apart():

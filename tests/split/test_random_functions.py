@@ -33,7 +33,7 @@ def assert_is_unsplit(seed, split, whole, *args):
     except (AssertionError, RuntimeWarning):
         # A few functions magnify the rounding of float32. That is an excuse only if the plain function is off too.
         with jax.enable_x64():
-            args = jax.tree.map(lambda x: np.float64(x), args)
+            args = jax.tree.map(lambda x: jax.device_put(np.float64(x)), args)
             true = whole(*args)
             assert_same(jax.jit(split, compiler_options=options)(*args), true)
         assert distance(found, true) <= 30 * distance(expected, true)

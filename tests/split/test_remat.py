@@ -13,6 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 import accumax
 from accumax import batch_grad
+from accumax._jaxpr.interpreter import trace
+from accumax._split.building import graph_of
+from accumax._split.known import elements
+from accumax._split.remat import with_remat
 from benchmarks import one_card, training, transformer
 from benchmarks.hlo import Program
 from benchmarks.language_model import LanguageModel
@@ -45,6 +49,18 @@ def test_no_mask_statistic_or_number_changes(options):
         traced = [jax.jit(make(remat=flag)).trace(params, ids, key=key, state=state) for flag in (True, False)]
         assert ["rematted_computation" in x.lower().as_text(debug_info=True) for x in traced] == [True, False]
         assert_close(*(dense(x.lower().compile()(params, ids, key=key, state=state)) for x in traced), 1e-4, 1e-5)
+
+
+def test_indices_are_still_known_behind_a_barrier():
+    def loss(w):
+        x, rows = w, jnp.arange(4)
+        for _ in range(8):
+            x = jnp.tanh(x[rows] @ w)
+        return x.sum()
+
+    graph = with_remat(graph_of(trace(jax.grad(loss), jnp.eye(4)).program))
+    behind = [x for x in graph.values if x.node.scope.name == "barrier" and x.type.dtype == jnp.int32]
+    assert {tuple(elements(x).flat) for x in behind} == {(0, 1, 2, 3)}
 
 
 def test_an_effect_happens_once():
