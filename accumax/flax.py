@@ -166,7 +166,7 @@ def module_step(grad_fn: GradFn) -> _ModuleStep:
 
     Returns:
         A function `(module, optimizer, batch, *args, flush=False, extra_args=None, **grad_fn_keywords)` that returns
-        the `GradInfo`. Put it under `nnx.jit`, and donate the first two arguments.
+        the `GradInfo`. Jit it with `accumax.jit` or `nnx.jit`, and donate the first two arguments.
 
     Examples:
         >>> from flax import nnx

@@ -56,6 +56,7 @@ class Form:
     counts: tuple[Count, ...] = ()  # Those that it has been divided by, or that it has tested for zero.
     length: float | None = None  # The multiple of the batch's length that it has been divided by.
     floor: float = 0  # What a guard puts in the place of a count of 0, in all its terms.
+    is_guarded: bool = False  # It provides for a count of 0 in some way.
 
     # These say more of the value itself. Arithmetic on forms drops them.
     count: Count | None = None  # It is this count, perhaps scaled or guarded.
@@ -101,7 +102,7 @@ def _joined(forms: Sequence[Form], terms: Iterable[Term], floor: float = 0) -> F
     flaw = next((x.flaw for x in forms if x.flaw), None)
     counts = tuple(dict.fromkeys(count for x in forms for count in x.counts))
     length = next((x.length for x in forms if x.length), None)
-    return Form(frozenset(terms), flaw, counts, length, floor)
+    return Form(frozenset(terms), flaw, counts, length, floor, any(x.is_guarded for x in forms))
 
 
 def added(forms: Sequence[Form]) -> Form:
@@ -139,7 +140,8 @@ def reciprocal(form: Form, node: Node) -> Form:
     degrees = {x.as_total().degree for x in form.terms}
     if form.count and len(degrees) == 1:
         one_over = Term("fixed", -degrees.pop(), is_divided=True)
-        return Form(frozenset([one_over]), form.flaw, (form.count, *form.counts), floor=form.floor)
+        counts = (form.count, *form.counts)
+        return Form(frozenset([one_over]), form.flaw, counts, floor=form.floor, is_guarded=form.is_guarded)
     if form.sources <= {"fixed", "own"} and len(form.terms) == 1 and not form.counts:
         (term,) = form.terms
         return Form.of(term._replace(degree=-term.degree), flaw=form.flaw)

@@ -1,7 +1,4 @@
-"""Guards against a count of 0. One is accepted only if it cannot change any other count.
-
-A call whose count is 0 has no weight, so it does not matter what a guard makes of that.
-"""
+"""Guards against a count of 0. One is accepted only if it cannot change any other count."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -60,7 +57,7 @@ def chosen(test: Form, branches: Sequence[Form], numbers: Sequence[float | None]
     taken, other = (0, 1) if test.if_zero else (1, 0)
     form = branches[taken]
     floor = _floor(form, numbers[other] or 0) if form.count else 0
-    return dataclasses.replace(form, counts=(*form.counts, *test.counts), floor=floor, if_zero=None)
+    return dataclasses.replace(form, counts=(*form.counts, *test.counts), floor=floor, is_guarded=True, if_zero=None)
 
 
 def _are_of_one_count(form: Form, test: Form) -> bool:
@@ -73,10 +70,11 @@ def _floor(form: Form, bound: float) -> float:
 
 def _with_floor(form: Form, bound: float) -> Form:
     assert form.count
-    return dataclasses.replace(form, counts=(*form.counts, form.count), floor=_floor(form, bound))
+    return dataclasses.replace(form, counts=(*form.counts, form.count), floor=_floor(form, bound), is_guarded=True)
 
 
 def _test(form: Form, if_zero: bool) -> Form:
     """As a number, the test is 0 or 1 for every count that matters."""
     assert form.count
-    return Form(frozenset() if if_zero else frozenset([FIXED]), form.flaw, (*form.counts, form.count), if_zero=if_zero)
+    terms = frozenset() if if_zero else frozenset([FIXED])
+    return Form(terms, form.flaw, (*form.counts, form.count), is_guarded=True, if_zero=if_zero)

@@ -28,7 +28,7 @@ class Mean:
     floor: float  # What a count of 0 is replaced by, if that is the same in every term.
 
     def has_count_of(self, other: "Mean") -> bool:
-        return (self.count and _recipe_of(self.count)) == (other.count and _recipe_of(other.count))
+        return (self.count and _recipe_of_count(self.count)) == (other.count and _recipe_of_count(other.count))
 
 
 def as_mean(form: Form, axes: Axes) -> Mean | Flaw:
@@ -43,7 +43,7 @@ def as_mean(form: Form, axes: Axes) -> Mean | Flaw:
         if terms <= {_OVER_LENGTH}:
             return Mean(None, form.length, 0)
         return Flaw("sum" if terms == {TOTAL} else "no mean")
-    if len(set(map(_recipe_of, form.counts))) > 1 or terms == {_OVER_LENGTH, _OVER_COUNT}:
+    if len(set(map(_recipe_of_count, form.counts))) > 1 or terms == {_OVER_LENGTH, _OVER_COUNT}:
         return Flaw("counts", line)
     if terms != {_OVER_COUNT}:
         return Flaw("no mean", line)
@@ -63,12 +63,28 @@ def _is_always_computed(value: Value) -> bool:
     return not any(scope.name in ("cond", "while") for scope in value.scope.path)
 
 
-def _recipe_of(count: Count) -> Hashable:
+def _recipe_of_count(count: Count) -> Hashable:
     """Return what is equal for two counts only if one is a constant multiple of the other."""
-    value = count.value
-    while value.node and (value.node.name == "reduce_sum" or _keeps_elements(value, in_place=False)):
+    return recipe_of(summand_of(count)), count.varies
+
+
+def summand_of(count: Count) -> Value:
+    """Return the array that a count adds up, such as a mask."""
+    value = elements_of(count.value)
+    while value.node and value.node.name == "reduce_sum":
+        value = elements_of(value.node.operands[0])
+    return value
+
+
+def elements_of(value: Value) -> Value:
+    """Go back through casts and changes of shape."""
+    while value.node and _keeps_elements(value, in_place=False):
         value = value.node.operands[0]
-    return _recipe(value, _DEPTH, {}), count.varies
+    return value
+
+
+def recipe_of(value: Value) -> Hashable:
+    return _recipe(value, _DEPTH, {})
 
 
 def _recipe(value: Value, depth: int, known: dict[Value, Hashable]) -> Hashable:

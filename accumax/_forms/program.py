@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from accumax._forms.algebra import Flaw, Form
 from accumax._forms.growth import Growth
+from accumax._forms.masks import is_masked
 from accumax._forms.means import Mean, as_mean
 from accumax._forms.reading import Reading, Roles
 from accumax._jaxpr.interpreter import Program, shape_of
@@ -104,6 +105,22 @@ class BatchProgram:
 
     def mean(self, output: Value) -> Mean | Flaw:
         return as_mean(self.form_in_a_call(output), self._signature.axes)
+
+    @functools.cached_property
+    def has_unmasked_terms(self) -> bool:
+        """Whether the loss divides by a count of its data, and an example may add to it without adding to that."""
+        mean = self.mean(loss := self.graph.outputs[0])
+        count = mean.count if isinstance(mean, Mean) else None
+        return count is not None and not is_masked(self.graph, loss, count, self.form_in_a_call)
+
+    @property
+    def guards_count(self) -> bool:
+        return self.form_in_a_call(self.graph.outputs[0]).is_guarded
+
+    @property
+    def has_uncounted_terms(self) -> bool:
+        """Whether the loss provides for a count of 0, and its examples may add to it even then."""
+        return self.guards_count and self.has_unmasked_terms
 
     def repeated_draw(self, devices_only: bool) -> Node | None:
         """Return a draw for each example that every call would repeat, because its key is the same in all."""

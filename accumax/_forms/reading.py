@@ -153,7 +153,7 @@ class Reading:
 
         # A node is a product of one factor for each set of operands that it is linear in, and of one for the others.
         positions = range(len(forms))
-        linear = [positions[x] for x in _linear_operands(node)]
+        linear = [positions[x] for x in linear_operands(node)]
         others = [forms[i] for i in positions if not any(i in x for x in linear)]
         factors = [algebra.added([forms[i] for i in x]) for x in linear]
         factors += [algebra.any_function(others, node)] if others or not linear else []
@@ -220,7 +220,7 @@ class Reading:
             form = with_flaw(form, Flaw("length", node))
 
         is_trained = any(x.is_trained for x in operands) and (node.has_own_derivative or _passes_gradient(node, result))
-        keeps_whole = node.name != "div" and (node.role in ("view", "move", "choice") or bool(_linear_operands(node)))
+        keeps_whole = node.name != "div" and (node.role in ("view", "move", "choice") or bool(linear_operands(node)))
         is_whole = _has_whole_dtype(result) or (keeps_whole and all(x.is_whole for x in operands))
         varies = _varies(node, result, frozenset().union(*(x.varies for x in operands)))
         # An effect runs just once, so like a trained value, its result cannot be computed apart as a count.
@@ -272,7 +272,7 @@ def _is_same_value(node: Node) -> bool:
     return node.role == "view" or is_plain_link
 
 
-def _linear_operands(node: Node) -> tuple[slice, ...]:
+def linear_operands(node: Node) -> tuple[slice, ...]:
     if node.name == "carry":  # Its third operand is the test of a while loop.
         return (slice(2),)
     if node.name in LINKS:

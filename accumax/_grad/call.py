@@ -19,8 +19,8 @@ from accumax._util.trees import Argument, Path, PyTree, find_nodes, is_instance_
 
 MeanOver: TypeAlias = Literal["examples"] | Callable[[PyTree], ArrayLike]
 
-Window: TypeAlias = Literal["weighted", "unweighted"] | None
-"""The kind of window that a gradient will join, if any. `MultiSteps` weighs all its calls alike."""
+Window: TypeAlias = Literal["weighted", "unweighted", "single"] | None
+"""The kind of window that a gradient will enter, if any. `MultiSteps` is unweighted, and a single one has one call."""
 
 window_ahead = jax.make_user_context(None)
 """The `Window`, while `make_step` calls a wrapper around a gradient function."""
@@ -101,7 +101,8 @@ class GradCall:
     @property
     def joined_by(self) -> str:
         """What joins the loss of these examples with that of others, or chooses among them; or nothing."""
-        reasons = {"select=": self.options.select, "axis_name": self.options.axes, "a window": self.window}
+        has_other_calls = self.window not in (None, "single")
+        reasons = {"select=": self.options.select, "axis_name": self.options.axes, "a window": has_other_calls}
         return next((name for name, given in reasons.items() if given), "")
 
     def _check(self) -> None:
@@ -141,6 +142,8 @@ class GradInfo:
     """With `select`, the choice."""
     state: PyTree
     """With `has_state`, the new model state; else None."""
+    # For the window of `make_step`: what the call weighs where `weight` is 0, or None if the loss does not show that.
+    _count_floor: float | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
 
 GradFn: TypeAlias = Callable[..., tuple[PyTree, GradInfo]]

@@ -25,6 +25,8 @@ class Counter:
     is_of_data: bool  # Two batches of one shape may have different counts.
     needs_the_model: bool = False
     floor: float = 0  # What the loss divides by where the count is 0, if it has a gradient there too.
+    sharers: int = 1  # So many devices return the same loss, and share its count.
+    may_be_infinite: bool = False  # The loss has no guard, and may have terms where its count is 0.
 
 
 def counter_for(options: Options, study: Study) -> Counter:
@@ -60,10 +62,14 @@ def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | Non
     if value is None:
         return None
 
+    # Where the loss has added up the counts of all devices, each device has an equal share of that.
+    pooled = tuple(axis for axis in study.axes if axis not in count.varies)
+    sharers = lax.axis_size(pooled) if pooled else 1
+
     def of_batch(batch: PyTree, streams: PyTree) -> Array:
         found = widen(scalar_of(graph, value, jax.tree.leaves((batch, study.trained, streams))))
-        # Where the loss has added up the counts of all devices, each device has an equal share of that.
-        pooled = tuple(axis for axis in study.axes if axis not in count.varies)
-        return jnp.asarray(found / size**count.degree / (lax.axis_size(pooled) if pooled else 1))
+        return jnp.asarray(found / size**count.degree / sharers)
 
-    return Counter(of_batch, True, True, needs_the_model(value), mean.floor)
+    floor = mean.floor / size**count.degree if mean.floor and study.program.has_uncounted_terms else 0
+    may_be_infinite = not study.program.guards_count and study.program.has_unmasked_terms
+    return Counter(of_batch, True, True, needs_the_model(value), floor, sharers, may_be_infinite)

@@ -128,4 +128,8 @@ def _pooled(summed: Summed, calls: Calls, weights: Weights, aux: AuxLayout) -> G
         metrics = {path: jnp.where(has_result, x[0], metrics[path]) for path, x in each.items()}
     else:
         loss = jnp.where(jnp.isnan(weights.total), jnp.nan, loss)
-    return GradInfo(loss, weights.total, None, aux.join(dict.fromkeys(aux.reductions) | metrics), None, state)
+    weight, counter = weights.total, weights.counter
+    if counter.may_be_infinite:  # A window would drop the NaN of a lost gradient, if that had no weight.
+        weight = jnp.where((weight == 0) & jnp.isnan(loss), 1, weight)
+    floor = counter.floor if calls.loss.call.window and (counter.floor or counter.is_read) else None
+    return GradInfo(loss, weight, None, aux.join(dict.fromkeys(aux.reductions) | metrics), None, state, floor)

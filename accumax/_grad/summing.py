@@ -73,7 +73,7 @@ class Summing:
     ) -> tuple[tuple[Arrays, PyTree], Outputs]:
         totals, state = carry
         weight = self.weights.of_calls[number]
-        share = jnp.where(weight == 0, self.weights.floor, weight) if self.weights.floor else weight
+        share = self.weights.share_of(weight)
         totals, rows, loss, result = self._differentiate(totals, part, (key, state), share, number)
 
         aux, metrics = self.aux.split(result.aux)
@@ -117,9 +117,9 @@ class Summing:
         unscale = jnp.where(weights.is_lone_scalar | (weight > 0), 1 / scale, 0)
         is_refused = jnp.isnan(weights.total) & (not weights.is_lone_scalar)
         for_mean = jnp.where(is_refused, jnp.nan, unscale)
-        for_window = unscale * jnp.where(weights.total > 0, weights.total, 0)
+        for_window = unscale * weights.in_a_window
         # A lone scalar may have a gradient though it counts nothing, so only its 0/0 is dropped.
-        drops_nan = weight == 0 if weights.is_lone_scalar and weights.may_count_nothing else None
+        drops_nan = weights.total == 0 if weights.is_lone_scalar and weights.counter.is_of_data else None
         window, seed = self.destination.window or {}, self.destination.seed
         seed = seed_of(0 if seed is None else seed.ravel()[0], number)
         sums = {
@@ -131,11 +131,15 @@ class Summing:
         totals = dict(zip(totals, found.terms, strict=True))
         totals |= {path: sums[path].scaled(x) for path, x in found.others.items()}
         counts = weights.counts(weight, found.result.losses)
-        for_rows = jnp.where(counts | is_refused, for_mean, 0)
+        for_rows, loss = jnp.where(counts | is_refused, for_mean, 0), jnp.where(counts, found.loss, 0)
+        if weights.counter.may_be_infinite:
+            # Padding is 0/0, so an infinite loss has terms. Their gradient cannot be had, and must not pass for 0.
+            is_lost = (weights.of_calls[number] == 0) & jnp.isinf(found.result.losses)
+            totals, for_rows, loss = jax.tree.map(lambda x: jnp.where(is_lost, jnp.nan, x), (totals, for_rows, loss))
         rows = {
             path: weighted_rows(x, for_rows) for path, x in row_gradients(calls.loss.tables, *found.lookups).items()
         }
-        return totals, rows, jnp.where(counts, found.loss, 0), found.result
+        return totals, rows, loss, found.result
 
     def _cotangent_scale(self, part: Examples, weight: Array) -> Array:
         """Return how much larger the cotangent is than the one that `jax.grad` of the whole mean would start from.

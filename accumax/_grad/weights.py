@@ -1,5 +1,6 @@
 """What a batch weighs, and each call's share of that."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -22,17 +23,26 @@ class Weights(NamedTuple):
     of_calls: Array  # Of each of this device's calls. All are NaN if the total is, and so count for nothing.
     # The loss is one scalar for the whole batch, so its gradient owes nothing to its count.
     is_lone_scalar: bool
-    may_count_nothing: bool  # A scalar loss may be 0/0.
-    floor: float  # What a device's loss is multiplied by if its count is 0, as for images with no box.
+    counter: Counter
+
+    def share_of(self, weight: Array) -> Array:
+        """Return what a call's loss is multiplied by, to give the sum of its terms."""
+        floor = self.counter.floor
+        return jnp.where(weight == 0, floor / self.counter.sharers, weight) if floor else weight
+
+    @property
+    def in_a_window(self) -> Array:
+        """What the mean of the whole batch is multiplied by. A batch that is refused adds nothing."""
+        return jnp.where(self.total > 0, self.total, jnp.where(self.total == 0, self.counter.floor, 0))
 
     @property
     def denominator(self) -> Array:
         """What the weighted sum of the losses is divided by, to give their mean."""
-        return jnp.where(self.total == 0, self.floor or 1, self.total)
+        return jnp.where(self.total == 0, self.counter.floor or 1, self.total)
 
     def counts(self, weight: Array, losses: Array) -> Array:
         """Return whether a call counts. One that is all padding may have a loss and a gradient of 0/0."""
-        return (weight != 0) | jnp.isfinite(losses) if self.is_lone_scalar else weight > 0
+        return (self.total != 0) | jnp.isfinite(losses) if self.is_lone_scalar else weight > 0
 
 
 def weigh(calls: Calls, losses: PyTree, counter: Counter, streams: PyTree) -> Weights:
@@ -63,8 +73,11 @@ def weigh(calls: Calls, losses: PyTree, counter: Counter, streams: PyTree) -> We
     else:
         total = own * (lax.axis_size(axes) if axes else 1)
     is_lone_scalar = not (losses.ndim or axes or calls.are_several)
+    if is_lone_scalar and counter.is_of_data and calls.loss.call.window == "single":
+        # The window divides by what it has multiplied by. So where the count is of no use, any other number will do.
+        total, counter = jnp.where(jnp.isnan(total), 1, total), dataclasses.replace(counter, floor=1)
     of_calls = jnp.where(jnp.isnan(total), jnp.nan, of_calls)
-    return Weights(total, of_calls, is_lone_scalar, counter.is_of_data, counter.floor if axes else 0)
+    return Weights(total, of_calls, is_lone_scalar, counter)
 
 
 def _checked(whole: Array, parts: Array, counter: Counter) -> Array:

@@ -198,11 +198,14 @@ def _with_info(
     extras: Extras, info: GradInfo, state: optax.OptState, aux_reduction: Mapping[Path, Reduction] | None
 ) -> Extras:
     """Offer the optimizer the weight, the loss and the metrics of the batch."""
-    value = info.loss
-    if states_that(state, lambda x: x.weighs_calls):
-        # A loss that is not 0 where nothing was counted has a gradient, which a window drops. It must say so.
-        value = jnp.where((info.weight == 0) & (value != 0), jnp.nan, value)
-    return extras.with_defaults(weight=info.weight, value=value, **_metrics(state, info, aux_reduction))
+    offers = {"weight": info.weight, "value": info.loss, **_metrics(state, info, aux_reduction)}
+    if "weight" not in extras.given and states_that(state, lambda x: x.weighs_calls):
+        if info._count_floor is None:
+            # A loss that is not 0 has a gradient, which a declared count of 0 drops. NaN gets it counted as skipped.
+            offers["value"] = jnp.where((info.weight == 0) & (info.loss != 0), jnp.nan, info.loss)
+        elif info._count_floor:
+            offers["count_floor"] = info._count_floor
+    return extras.with_defaults(**offers)
 
 
 def _shares_devices(window: Accumulation, axes: Axes) -> bool:
@@ -229,12 +232,18 @@ def _metrics(
 
 
 def _window_of(tx: optax.GradientTransformation, state: optax.OptState) -> Window:
-    """Return the kind of the optimizer's windows, if any may be longer than one call."""
-    is_single = isinstance(tx.update, Accumulation) and fixed_length(tx.update.every_k) == 1
-    windows = [] if is_single else states_that(state, lambda x: x.is_window)
+    """Return the kind of the optimizer's windows, nested ones included."""
+    windows = _windows_in(state)
     if not windows:
         return None
+    if len(windows) == 1 and isinstance(tx.update, Accumulation) and fixed_length(tx.update.every_k) == 1:
+        return "single"
     return "weighted" if all(traits_of(x).weighs_calls for x in windows) else "unweighted"
+
+
+def _windows_in(state: optax.OptState) -> list[PyTree]:
+    outermost = states_that(state, lambda x: x.is_window)
+    return [x for window in outermost for x in (window, *_windows_in(list(window)))]
 
 
 def _check_weights_are_read(call: GradCall, sizes: set[int]) -> None:

@@ -75,7 +75,7 @@ def call_with_extras(
     use, but `optax.contrib.sam` and the line searches do not follow it, and a chain hides the signatures of its
     members. So only a call can tell.
     """
-    needed = ("weight", "flush") if states_that(state, lambda x: x.weighs_calls) else ()
+    needed = ("weight", "flush", "count_floor") if states_that(state, lambda x: x.weighs_calls) else ()
     optional = [name for name in extra if name in offered and name not in needed]
     errors = []
     for count in range(len(optional) + 1):

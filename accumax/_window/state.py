@@ -83,6 +83,7 @@ class Batch(NamedTuple):
     """What a call says of its batch."""
 
     weight: Array  # 0 if it is skipped.
+    share: Array  # What its loss is multiplied by. That is its weight, or where that is 0, the floor of its count.
     scale: Array  # What its gradient is multiplied by.
     skipped: Array
     value: Array | None
@@ -101,6 +102,7 @@ def weigh_batch(
     finite: ArrayLike,
     value: ArrayLike | None,
     metrics: Mapping[str, ArrayLike],
+    count_floor: float,
 ) -> Batch:
     """Decide whether a batch counts. `factor` is its `rescale_grad`, and `finite` says whether its gradient may."""
     check_not_negative("weight", weight)
@@ -116,8 +118,9 @@ def weigh_batch(
         value = jnp.asarray(value).real
         # A selector finds nothing to choose in a diverged model. That must not pass for a batch of padding.
         counts &= (weight > 0) | jnp.isfinite(value)
-    weight = jnp.where(counts, weight, 0)
-    return Batch(weight, weight * jnp.where(counts, factor, 0), ~counts, value, metrics)
+    share = jnp.where(weight == 0, count_floor, weight) if count_floor else weight
+    weight, share, factor = (jnp.where(counts, x, 0) for x in (weight, share, factor))
+    return Batch(weight, share, share * factor, ~counts, value, metrics)
 
 
 def count_batch(tally: AnyTally, batch: Batch) -> AnyTally:
@@ -128,7 +131,7 @@ def count_batch(tally: AnyTally, batch: Batch) -> AnyTally:
         skipped=jnp.where(batch.skipped, optax.safe_increment(tally.skipped), tally.skipped),
     )
     if batch.value is not None:
-        value_sum = add_weighted(tally.value_sum, batch.value, batch.weight).astype(dtype)
+        value_sum = add_weighted(tally.value_sum, batch.value, batch.share).astype(dtype)
         tally = tally._replace(value_sum=value_sum, value_weight=tally.value_weight + batch.weight)
     if isinstance(tally, Tally):
         return tally

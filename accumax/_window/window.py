@@ -80,6 +80,17 @@ class OpenWindow(NamedTuple):
     def flush(self) -> Array:
         return jnp.asarray(self.extras.given.get("flush", False), bool)
 
+    @property
+    def count_floor(self) -> float:
+        """What the loss divides by where its count is 0, if it has a gradient even then. `make_step` says so."""
+        return self.extras.given.get("count_floor", 0)
+
+    def weight(self, total: AnyTally) -> Array:
+        """Return what the sums are to be divided by. It is 0 if they hold nothing."""
+        if not self.count_floor:
+            return total.weight_sum
+        return jnp.where((total.weight_sum == 0) & (total.value_sum != 0), self.count_floor, total.weight_sum)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Accumulation(WindowUpdate):
@@ -162,6 +173,7 @@ class Accumulation(WindowUpdate):
             replicas.everywhere(finite) if shared_weight and self.skip_nonfinite else finite,
             extra.get("value"),
             extra.get("metrics") or {},
+            extra.get("count_floor", 0),
         )
         tally = replicas.each(lambda tally: count_batch(tally, batch), state.tally)
         for leaf in grads:
@@ -208,7 +220,7 @@ class Accumulation(WindowUpdate):
             updates, inner = self._run_inner(window, _gradients(means), window.tally, inner)
             return updates, inner, {path: x.closed() for path, x in means.items()}
 
-        divisor = self._divisor(window.tally, closes)
+        divisor = self._divisor(window.weight(window.tally), closes)
         means = {path: x.divided(divisor) for path, x in window.sums.items()}
         filled = [path for path, grad, _ in window.grads if isinstance(grad, FilledSum) and not is_narrow(grad.total)]
         in_place = {path: window.sums[path] for path in filled}
@@ -224,7 +236,7 @@ class Accumulation(WindowUpdate):
             pooled, total = _pool(_gradients(sums), window.tally, self.storage.replicas.axes)
 
             def run(pooled: Updates, inner: Use) -> tuple[Updates, Use, Updates]:
-                means = map_values(lambda x: average(x, self._divisor(total, closes)), pooled)
+                means = map_values(lambda x: average(x, self._divisor(window.weight(total), closes)), pooled)
                 return *self._run_inner(window, means, total, inner), pooled
 
             updates, inner, pooled = gated(_has_work(window, total, carry[0].state), run, pooled, carry[0], self.gate)
@@ -233,9 +245,8 @@ class Accumulation(WindowUpdate):
 
         return gated(closes, pool, window.sums, (inner, like), "loop")
 
-    def _divisor(self, total: AnyTally, closes: Array) -> Array:
+    def _divisor(self, weight: Array, closes: Array) -> Array:
         """A traced weight cannot be refused. If all are so small that the sum has lost its terms, the mean is NaN."""
-        weight = total.weight_sum
         weight = jnp.where((weight > 0) & (weight < smallest_weight(weight.dtype)), jnp.nan, weight)
         return jnp.where(closes & (self.reduction == "mean"), weight, 1)
 
@@ -244,8 +255,10 @@ class Accumulation(WindowUpdate):
         given, offered = window.extras
         offers = {"weight": total.weight_sum, "flush": given.get("flush", False)}
         if given.get("value") is not None:
-            mean = average(total.value_sum, total.value_weight)
-            offers["value"] = mean if self.reduction == "mean" else mean * total.weight_sum
+            mean = average(total.value_sum, window.weight(total) if window.count_floor else total.value_weight)
+            offers["value"] = mean if self.reduction == "mean" else mean * window.weight(total)
+        if window.count_floor:
+            offers["count_floor"] = window.count_floor
         if self.metrics:
             offers["metrics"] = {**given["metrics"], **read_metrics(total)}
         if made_dense := [x.path for x in window.grads if is_sparse(x.grad) and not is_sparse(means[x.path])]:
@@ -256,7 +269,7 @@ class Accumulation(WindowUpdate):
 
 def _has_work(window: OpenWindow, total: AnyTally, inner_state: optax.OptState) -> Array:
     """A flush must reach a nested window even when this one has nothing to add to it."""
-    return (total.weight_sum > 0) | (window.flush & has_open_window(inner_state))
+    return (window.weight(total) > 0) | (window.flush & has_open_window(inner_state))
 
 
 def _gradients(accumulators: Accumulators) -> Updates:

@@ -1,6 +1,7 @@
 """Random losses of sums, counts, guards and constants. Joined calls of each give the large batch, or are refused."""
 
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -94,21 +95,21 @@ def random_loss(seed):
     return loss_fn, not any(oddities)
 
 
-def by_a_window(loss_fn):
+def by_a_window(loss_fn, batch):
     tx = accumax.accumulate(optax.sgd(1.0), 2)
     step, w, state = jax.jit(accumax.make_step(accumax.batch_grad(loss_fn), tx)), 0.5, tx.init(0.5)
     for part in (slice(3), slice(3, None)):
-        w, state, _ = step(w, state, jax.tree.map(lambda x, part=part: x[part], BATCH))
+        w, state, _ = step(w, state, jax.tree.map(lambda x, part=part: x[part], batch))
     return 0.5 - w
 
 
-def by_devices(loss_fn):
+def by_devices(loss_fn, batch):
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
-        return jax.jit(accumax.batch_grad(loss_fn, axis_name="data"))(0.5, BATCH)[0]
+        return jax.jit(accumax.batch_grad(loss_fn, axis_name="data"))(0.5, batch)[0]
 
 
-def by_a_selection_of_all(loss_fn):
-    return jax.jit(accumax.batch_grad(loss_fn, select=accumax.hardest(8)))(0.5, BATCH)[0]
+def by_a_selection_of_all(loss_fn, batch):
+    return jax.jit(accumax.batch_grad(loss_fn, select=accumax.hardest(8)))(0.5, batch)[0]
 
 
 def pytest_generate_tests(metafunc):
@@ -119,9 +120,42 @@ def test_a_random_loss_is_the_large_batch_or_is_refused(seed):
     loss_fn, is_ordinary = random_loss(seed)
     joined = [by_a_window, by_a_window, by_devices, by_a_selection_of_all][seed % 4]
     try:
-        found = joined(loss_fn)
+        found = joined(loss_fn, BATCH)
     except ValueError as error:
-        if is_ordinary or "would not be the loss of the large batch" not in str(error):
+        if is_ordinary or not re.search("would not be the loss of the large batch|each example alone", str(error)):
             pytest.fail(f"refused: {error}")
     else:
         assert_close(found, jax.jit(jax.grad(loss_fn))(0.5, BATCH), rtol=1e-4, atol=1e-5)
+
+
+ZERO_GUARDS = [
+    lambda total, n: total / jnp.maximum(n, 1),
+    lambda total, n: total * (1 / (n + 1e-6)),
+    lambda total, n: total / (n + (n == 0)),
+    lambda total, n: total / (3 * jnp.maximum(n, 1)),
+    lambda total, n: jnp.where(n > 0, total / jnp.maximum(n, 1), 0),
+]
+
+
+def test_a_random_loss_with_a_call_that_counts_nothing_is_the_large_batch_or_is_refused(seed):
+    r, batch = random.Random(seed), BATCH | {"mask": BATCH["mask"].at[:3].set(False)}
+    terms = [*TERMS[0][:4], lambda w, b: w * jnp.ones_like(b["x"]) + b["x"] * b["mask"]]
+    choices = terms, [True, True, False], SUMS, ZERO_GUARDS, ENDS[0]
+    quotients = [[r.choice(x) for x in choices] for _ in range(r.randint(1, 2))]
+
+    def loss_fn(w, batch):
+        def quotient(term, is_masked, total, guard, end):
+            count, losses = batch["mask"].sum(), term(w, batch)
+            return end(guard(total(losses * batch["mask"] if is_masked else losses), count), w, count)
+
+        return sum(quotient(*x) for x in quotients)
+
+    joined = [by_a_window, by_devices, by_a_selection_of_all][seed % 3]
+    refusal = "not masked by what is counted" if joined is by_a_selection_of_all else "not masked by what it counts"
+    try:
+        found = joined(loss_fn, batch)
+    except ValueError as error:
+        if all(x[1] for x in quotients) or refusal not in str(error):
+            pytest.fail(f"refused: {error}")
+    else:
+        assert_close(found, jax.jit(jax.grad(loss_fn))(0.5, batch), rtol=1e-4, atol=1e-5)

@@ -1,5 +1,6 @@
 """Scalar losses with nothing declared: exact in one call, and where calls are joined, read or refused."""
 
+import contextlib
 import functools
 
 import jax
@@ -13,7 +14,7 @@ from jax.sharding import AxisType
 
 import accumax
 from accumax import batch_grad, make_step
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, dense, normal
 from tests.split import losses
 
 SGD, X = optax.sgd(1.0), jnp.arange(8.0)
@@ -339,10 +340,166 @@ def test_a_selection_refuses_examples_that_meet():
         batch_grad(lambda w, x: w * (x - x.mean()), select=accumax.hardest(2))(1.0, X)
 
 
-def test_a_call_that_counts_nothing_but_has_a_gradient_is_right_alone_and_skipped_in_a_window():
+def test_a_call_that_counts_nothing_but_has_a_gradient_is_right_alone():
     grad_fn = batch_grad(per_box, microbatch_size=1)
     assert (grad_fn(1.0, BOXES)[0], grad_fn(1.0, 0 * BOXES)[0]) == (2, 4)
-    assert accumax.last_window(in_a_window(grad_fn, 1.0, BOXES, first=2)[1]).skipped == 1
+
+
+WINDOWS = {
+    "alone": lambda: accumax.accumulate(SGD, 2),
+    "in a chain": lambda: optax.chain(optax.identity(), accumax.accumulate(SGD, 2)),
+    "nested": lambda: accumax.accumulate(accumax.accumulate(SGD, 2), 1),
+    "that checks for NaN": lambda: accumax.accumulate(SGD, 2, skip_nonfinite=True),
+    "on devices": lambda: accumax.accumulate(SGD, 2, axis_name="data"),
+}
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("boxes", [[1, 2, 0, 0, 0, 0, 0, 0], [0] * 8], ids=["an empty call", "an empty window"])
+def test_a_call_that_counts_nothing_keeps_its_gradient_in_a_window(window, boxes):
+    tx, w, boxes, on_devices = WINDOWS[window](), 1.0, jnp.array(boxes), window == "on devices"
+    step = jax.jit(make_step(batch_grad(per_box, microbatch_size=1, axis_name="data" if on_devices else None), tx))
+    with on_four_devices() if on_devices else contextlib.nullcontext():
+        state = tx.init(w)
+        for part in np.split(np.array(boxes), 2):
+            w, state, _ = step(w, state, part)
+    assert_close(1 - w, jax.grad(per_box)(1.0, boxes))
+    if window == "alone":
+        assert_close(accumax.last_window(state).value, per_box(1.0, boxes))
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("empty", [0, 1], ids=["padding", "terms"])
+def test_an_unguarded_count_of_0_is_right_for_padding_and_else_not_a_number(window, empty):
+    def loss_fn(w, batch):
+        return (w * batch["terms"]).sum() / batch["boxes"].sum()
+
+    batch = {"boxes": np.array([0, 0, 0, 0, 1, 2, 1, 4]), "terms": np.float32([empty] * 4 + [1] * 4)}
+    tx, w, on_devices = WINDOWS[window](), 1.0, window == "on devices"
+    step = jax.jit(make_step(batch_grad(loss_fn, microbatch_size=1, axis_name="data" if on_devices else None), tx))
+    with on_four_devices() if on_devices else contextlib.nullcontext():
+        state = tx.init(w)
+        for part in (slice(4), slice(4, None)):
+            w, state, _ = step(w, state, {name: x[part] for name, x in batch.items()}, flush=part.stop is None)
+    if empty and window == "that checks for NaN":
+        assert accumax.last_window(state).skipped == 1
+    else:
+        np.testing.assert_allclose(1 - w, np.nan if empty else jax.grad(loss_fn)(1.0, batch))
+
+
+@pytest.mark.parametrize("sparse", [None, True])
+def test_a_device_whose_loss_is_infinite_is_not_left_out(sparse):
+    loss_fn = lambda table, boxes: table[boxes].sum() / boxes.sum()
+    with on_four_devices():
+        grads, info = jax.jit(batch_grad(loss_fn, sparse=sparse, axis_name="data"))(jnp.ones(4), jnp.arange(4))
+    assert jnp.isnan(info.loss) & jnp.isnan(dense(grads)).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"coupled": True, "mean_over": jnp.sum}], ids=["read", "declared"])
+@pytest.mark.parametrize("boxes", [BOXES, 0 * BOXES, -BOXES], ids=["positive", "zero", "negative"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["direct", "wrapped"])
+def test_a_window_of_one_call_runs_whatever_it_counts(options, boxes, wrap):
+    loss_fn, tx = lambda w, boxes: per_box(w, boxes) + w**2, accumax.accumulate(SGD, 1)
+    w, _, _ = jax.jit(make_step(wrap(batch_grad(loss_fn, **options)), tx))(1.0, tx.init(1.0), boxes)
+    assert_close(1 - w, jax.grad(loss_fn)(1.0, boxes))
+
+
+@pytest.mark.parametrize("guard", [0, 1e-9], ids=["0/0", "0"])
+def test_a_window_of_one_call_of_padding_makes_no_update(guard):
+    loss_fn, tx = lambda w, mask: (w * mask).sum() / (mask.sum() + guard), accumax.accumulate(optax.adamw(1.0), 1)
+    w, state, _ = make_step(batch_grad(loss_fn), tx)(1.0, tx.init(1.0), jnp.zeros(2))
+    assert (w, accumax.has_updated(state)) == (1, False)
+
+
+def test_terms_that_a_declared_count_of_0_drops_are_counted_as_skipped():
+    found, state = in_a_window(batch_grad(per_box, coupled=True, mean_over=jnp.sum), 1.0, jnp.array([0, 0, 1]), first=2)
+    assert (found, accumax.last_window(state).skipped) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "inner", "every_k", "message"),
+    [
+        (lambda w, boxes: w * boxes.std(), accumax.accumulate, 1, "meet"),
+        (per_box, accumax.MultiSteps, 1, "mean of means"),
+        (per_box, optax.MultiSteps, 2, "mean of means"),
+    ],
+)
+def test_a_window_inside_another_is_checked_too(loss_fn, inner, every_k, message):
+    tx = accumax.accumulate(inner(SGD, 2), every_k)
+    with pytest.raises(ValueError, match=message):
+        make_step(batch_grad(loss_fn), tx)(1.0, tx.init(1.0), BOXES)
+
+
+@pytest.mark.parametrize("max_rows", [None, {"table": 8}])
+def test_a_call_that_counts_nothing_keeps_its_rows(max_rows):
+    def loss_fn(params, boxes):
+        return jnp.square(params["table"][boxes]).sum() / jnp.maximum(boxes.sum(), 1)
+
+    params, grad_fn = {"table": normal(0, 64, 2)}, batch_grad(loss_fn, sparse="table")
+    tx = accumax.accumulate(accumax.sparse_rows(SGD), 2, max_rows=max_rows)
+    step, after, state = jax.jit(make_step(grad_fn, tx)), params, tx.init(params)
+    for part in jnp.split(BOXES, 2):
+        after, state, _ = step(after, state, part)
+    assert_close(optax.tree.sub(params, after), jax.grad(loss_fn)(params, BOXES))
+
+
+def test_devices_that_pool_a_count_of_nothing_share_its_floor():
+    pooled = lambda w, boxes: lax.psum((w + 0 * boxes).sum(), "data") / jnp.maximum(lax.psum(boxes.sum(), "data"), 1)
+    with on_four_devices():
+        assert jax.jit(batch_grad(pooled, axis_name="data"))(1.0, jnp.zeros(8, int))[0] == 8
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda w, boxes: per_box(w, boxes) + w**2,
+        lambda w, boxes: jnp.where(boxes.sum() > 0, (w + 0 * boxes).sum() / boxes.sum(), 0),
+        lambda w, boxes: w * jnp.cos(boxes).sum() / jnp.maximum(boxes.sum(), 1) + w**2,
+        lambda w, boxes: (w * (jnp.arange(-1, 2) < boxes[:, None])).sum() / jnp.maximum(boxes.sum(), 1) + w**2,
+    ],
+    ids=["beside a decay", "set to 0", "a sum of the data alone", "more places than the length"],
+)
+def test_terms_that_a_call_with_no_count_would_lose_are_refused(loss_fn):
+    with pytest.raises(ValueError, match="not masked by what it counts"):
+        in_a_window(batch_grad(loss_fn), 1.0, BOXES, first=2)
+    with on_four_devices(), pytest.raises(ValueError, match="not masked by what it counts"):
+        batch_grad(loss_fn, axis_name="data")(1.0, BOXES)
+
+
+@pytest.mark.parametrize("loss_fn", [per_box, lambda w, boxes: (w + 0 * boxes).sum() / boxes.sum()])
+def test_a_selection_refuses_terms_that_an_example_with_no_count_would_lose(loss_fn):
+    with pytest.raises(ValueError, match="would never be trained on"):
+        batch_grad(loss_fn, select=accumax.hardest(4))(1.0, BOXES)
+
+
+MASKINGS = {
+    "a product": lambda x, y: (x * (y != 0), y != 0),
+    "a choice": lambda x, y: (jnp.where(y > 0, x, 0), y > 0),
+    "an ignored label": lambda x, y: (jnp.where(y == 0, 0, x), y != 0),
+    "a mask of the padding": lambda x, y: (jnp.where(padding := y < 1, 0, x), ~padding),
+    "inside a square": lambda x, y: ((x * y) ** 2, y),
+    "weights whose support is counted": lambda x, y: (x * y, y != 0),
+    "a matrix product": lambda x, y: (jnp.einsum("et,et->e", x, y.astype(float)), y),
+    "a mask made from the lengths": lambda x, y: (x * (jnp.arange(x.shape[1]) < (n := y.sum(axis=1))[:, None]), n),
+    "the support of a mask that is made twice": lambda x, y: (x * (y > 0), (y > 0) != 0),
+    "a test for NaN, as in nanmean": lambda x, y: (
+        jnp.where(jnp.isnan(z := jnp.where(y, x, jnp.nan)), 0, z),
+        ~jnp.isnan(z),
+    ),
+    "a narrower mask": lambda x, y: (x[:, 1:] * ((y > 0) & (x < 9))[:, 1:], y > 0),
+}
+
+
+@pytest.mark.parametrize("name", MASKINGS)
+def test_a_masked_mean_beside_a_decay_may_have_a_call_of_padding(name):
+    def loss_fn(w, batch):
+        terms, counted = MASKINGS[name](jnp.sin(w * batch["x"]), batch["mask"].astype(int))
+        return terms.sum() / jnp.maximum(counted.sum(), 1) + w**2
+
+    batch = MASKED | {"mask": MASKED["mask"].at[:4].set(False)}
+    found, state = in_a_window(batch_grad(loss_fn), 0.5, batch)
+    assert_close((found, accumax.last_window(state).skipped), (jax.grad(loss_fn)(0.5, batch), 0))
+    assert_close(batch_grad(loss_fn, select=accumax.hardest(8))(0.5, batch)[0], found)
 
 
 def test_a_key_that_the_loss_closes_over_and_labels_after_the_batch():
