@@ -9,7 +9,7 @@ BLUE, GREY = "#2563a8", "#777777"
 # A label, the start of a table's title, and the peer's row in it.
 HEADLINES = [
     ("Window of 8, vs optax.MultiSteps", "A window of 8", "optax.MultiSteps"),
-    ("The one line, vs optax.microbatch", "One Optax update of a transformer", "optax.microbatch"),
+    ("microbatch, vs optax.microbatch", "One Optax update of a transformer", "optax.microbatch"),
     ("Transformer update, vs optax.MultiSteps", "One update of a transformer", "optax.MultiSteps"),
     ("Transformer update, vs optax.microbatch", "One update of a transformer", "optax.microbatch"),
     ("Padded text, vs optax.microbatch", "3 updates of a transformer", "optax.microbatch"),

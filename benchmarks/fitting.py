@@ -12,11 +12,12 @@ from flax import linen as nn
 from jax import Array
 
 import accumax
+from accumax._fit.fitting import FOR_REMAT_ON_A_CPU
 from benchmarks import training
 from benchmarks.harness import Contender, Row, Table, Tree, peak_bytes, race, sized
 from benchmarks.unrolled_models import Wrap
 
-FOR_REMAT = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+FOR_REMAT = FOR_REMAT_ON_A_CPU if jax.default_backend() == "cpu" else None
 WIDTH, DEPTH, VOCABULARY, BATCH = sized((256, 6, 2048, (8, 512)), (64, 2, 512, (4, 128)))
 TX = training.stock_adamw()
 

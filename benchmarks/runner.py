@@ -29,24 +29,24 @@ SUITES = [
 SUITES += ["growth", "one_card", "ragged", "devices", "quality", "selection"]
 H100_SUITES = ["h100", "h100_memory", "h100_language_model", "h100_remat", "h100_devices"]
 MODEL_SUITES = ["models"]  # These need the packages of `make bench-models`.
-# The manual leaves out these columns, and the tables whose titles start so. A run prints them all.
-MINOR_COLUMNS = ("spread ms", "compile s", "in all", "kernels outside loops", "largest constant", "copies", "loops")
-MINOR_COLUMNS += ("GFLOP", "calls", "compiles", "peak over by hand")
+# The manual leaves out these columns, the tables whose titles start so, and the suites that it has no marker for.
+MINOR_COLUMNS = ("spread ms", "compile s", "in all", "kernels outside loops")
+MINOR_COLUMNS += ("calls", "compiles", "peak over by hand", "measured peak MB", "seed 0", "seed 1", "seed 2")
 MINOR_TABLES = (
+    "320 calls",
     "64 sequences through",
-    "One call that does not",
+    "A gradient and its metrics",
+    "A whole row-wise Adagrad step, 4,096 bags of 20, a",
     "All 10,000",
+    "H100: peak GiB of a textbook",
+    "H100: the same, given",
     "InfoNCE on 256",
+    "One call that does not",
+    "Seconds to trace",
+    "The same, with a learning",
+    "hard_negatives for",
     "mine_triplets on more",
 )
-MINOR_TABLES += (
-    "hard_negatives for",
-    "320 calls",
-    "A whole row-wise Adagrad step, 4,096 bags of 20, a",
-    "data x model",
-)
-MINOR_TABLES += ("The same, with a learning", "H100: 10,000 triplets", "H100: mining", "ZeRO-1")
-MINOR_TABLES += ("Seconds to trace", "H100: peak GiB of a textbook")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
