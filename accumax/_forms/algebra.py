@@ -39,7 +39,6 @@ class Count(NamedTuple):
     value: Value
     degree: int  # As a term's. It is -1 for `mask.mean()`.
     varies: frozenset[Hashable]  # As a form's.
-    is_scaled: bool = False  # The form that holds it is a multiple of it.
 
 
 class Flaw(NamedTuple):
@@ -55,8 +54,6 @@ class Form:
     flaw: Flaw | None = None
     counts: tuple[Count, ...] = ()  # Those that it has been divided by, or that it has tested for zero.
     length: float | None = None  # The multiple of the batch's length that it has been divided by.
-    floor: float = 0  # What a guard puts in the place of a count of 0, in all its terms.
-    is_guarded: bool = False  # It provides for a count of 0 in some way.
 
     # These say more of the value itself. Arithmetic on forms drops them.
     count: Count | None = None  # It is this count, perhaps scaled or guarded.
@@ -97,24 +94,23 @@ def met(node: Node | None, reason: Literal["meet", "guard", "trained count"] = "
     return Form.of(MET, flaw=Flaw(reason, node))
 
 
-def _joined(forms: Sequence[Form], terms: Iterable[Term], floor: float = 0) -> Form:
+def _joined(forms: Sequence[Form], terms: Iterable[Term]) -> Form:
     """Return a form of these terms, which keeps what its operands were divided by, and the first of their flaws."""
     flaw = next((x.flaw for x in forms if x.flaw), None)
     counts = tuple(dict.fromkeys(count for x in forms for count in x.counts))
     length = next((x.length for x in forms if x.length), None)
-    return Form(frozenset(terms), flaw, counts, length, floor, any(x.is_guarded for x in forms))
+    return Form(frozenset(terms), flaw, counts, length)
 
 
 def added(forms: Sequence[Form]) -> Form:
-    floors = {x.floor for x in forms if x.terms}
-    return _joined(forms, (term for x in forms for term in x.terms), floors.pop() if len(floors) == 1 else 0)
+    return _joined(forms, (term for x in forms for term in x.terms))
 
 
 def multiplied(first: Form, second: Form, node: Node) -> Form:
     terms = [_product(x, y) for x in first.terms for y in second.terms]
     if MET in terms:
         return next((x for x in (first, second) if "met" in x.sources), met(node))
-    return _joined([first, second], terms, max(first.floor, second.floor))
+    return _joined([first, second], terms)
 
 
 def _product(first: Term, second: Term) -> Term:
@@ -140,8 +136,7 @@ def reciprocal(form: Form, node: Node) -> Form:
     degrees = {x.as_total().degree for x in form.terms}
     if form.count and len(degrees) == 1:
         one_over = Term("fixed", -degrees.pop(), is_divided=True)
-        counts = (form.count, *form.counts)
-        return Form(frozenset([one_over]), form.flaw, counts, floor=form.floor, is_guarded=form.is_guarded)
+        return Form(frozenset([one_over]), form.flaw, (form.count, *form.counts))
     if form.sources <= {"fixed", "own"} and len(form.terms) == 1 and not form.counts:
         (term,) = form.terms
         return Form.of(term._replace(degree=-term.degree), flaw=form.flaw)
@@ -154,7 +149,7 @@ def summed(form: Form, node: Node) -> Form:
     if not form.sources <= {"fixed", "own"}:
         return met(node)
     totals = [x._replace(source="total") if x.source == "own" else x._replace(degree=x.degree + 1) for x in form.terms]
-    return _joined([form], totals, form.floor)
+    return _joined([form], totals)
 
 
 def extreme(form: Form, which: Literal["max", "min"], node: Node) -> Form:

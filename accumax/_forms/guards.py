@@ -10,7 +10,7 @@ from accumax._split.graph import Node
 from accumax._split.known import number
 
 # The largest epsilon that may be added to a count. A count of whole numbers is at least 1, and any other may be less.
-_EPSILON_OF_WHOLE, _EPSILON = 1.01e-5, 1.01e-6
+EPSILON_OF_WHOLE, _EPSILON = 1.01e-5, 1.01e-6
 _MIRRORED = {"eq": "eq", "ne": "ne", "gt": "lt", "ge": "le", "lt": "gt", "le": "ge"}
 
 
@@ -26,17 +26,17 @@ def guarded(node: Node, forms: Sequence[Form]) -> Form | None:
         return None
     other = forms[1 - position]
     if not other.terms <= {FIXED} or other.counts:
-        return _with_floor(form, 1) if other.if_zero and _are_of_one_count(form, other) and node.name == "add" else None
+        return _kept(form) if other.if_zero and _are_of_one_count(form, other) and node.name == "add" else None
     bound = number(node.operands[1 - position])
     if bound is None:
         return None if node.name == "add" else met(node, "guard")
 
-    epsilon = _EPSILON_OF_WHOLE if form.is_whole else _EPSILON
+    epsilon = EPSILON_OF_WHOLE if form.is_whole else _EPSILON
     least = 1 if form.is_whole else epsilon  # Of the counts that are not 0, as far as they matter.
     if node.name == "add":
-        return _with_floor(form, bound) if 0 <= bound <= epsilon else met(node, "guard")
+        return _kept(form) if 0 <= bound <= epsilon else met(node, "guard")
     if node.name == "max":
-        return _with_floor(form, bound) if 0 <= bound <= least else met(node, "guard")
+        return _kept(form) if 0 <= bound <= least else met(node, "guard")
     comparison = node.name if position == 0 else _MIRRORED[node.name]
     tells_zero_from_the_rest = {
         "eq": bound == 0,
@@ -49,32 +49,23 @@ def guarded(node: Node, forms: Sequence[Form]) -> Form | None:
     return _test(form, if_zero=comparison in ("eq", "le", "lt")) if tells_zero_from_the_rest else met(node, "guard")
 
 
-def chosen(test: Form, branches: Sequence[Form], numbers: Sequence[float | None]) -> Form:
-    """Return the form of a choice by a test for zero: that of the branch which any other count takes.
-
-    `numbers` are the values of the branches, where those are known.
-    """
-    taken, other = (0, 1) if test.if_zero else (1, 0)
-    form = branches[taken]
-    floor = _floor(form, numbers[other] or 0) if form.count else 0
-    return dataclasses.replace(form, counts=(*form.counts, *test.counts), floor=floor, is_guarded=True, if_zero=None)
+def chosen(test: Form, branches: Sequence[Form]) -> Form:
+    """Return the form of a choice by a test for zero: that of the branch which any other count takes."""
+    form = branches[0 if test.if_zero else 1]
+    return dataclasses.replace(form, counts=(*form.counts, *test.counts), if_zero=None)
 
 
 def _are_of_one_count(form: Form, test: Form) -> bool:
     return form.count is not None and [x.value for x in test.counts] == [form.count.value]
 
 
-def _floor(form: Form, bound: float) -> float:
-    return 0 if not form.count or form.count.is_scaled else bound
-
-
-def _with_floor(form: Form, bound: float) -> Form:
+def _kept(form: Form) -> Form:
+    """A count that is kept from 0 is still that count."""
     assert form.count
-    return dataclasses.replace(form, counts=(*form.counts, form.count), floor=_floor(form, bound), is_guarded=True)
+    return dataclasses.replace(form, counts=(*form.counts, form.count))
 
 
 def _test(form: Form, if_zero: bool) -> Form:
     """As a number, the test is 0 or 1 for every count that matters."""
     assert form.count
-    terms = frozenset() if if_zero else frozenset([FIXED])
-    return Form(terms, form.flaw, (*form.counts, form.count), is_guarded=True, if_zero=if_zero)
+    return Form(frozenset() if if_zero else frozenset([FIXED]), form.flaw, (*form.counts, form.count), if_zero=if_zero)

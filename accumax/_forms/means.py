@@ -6,13 +6,14 @@ The count is the batch's length times a constant, or a sum over the examples tha
 """
 
 import dataclasses
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Iterator
 
 import jax.numpy as jnp
 
 from accumax._forms.algebra import FIXED, TOTAL, Count, Flaw, Form, Term
 from accumax._jaxpr.calls import bodies
-from accumax._split.graph import Value
+from accumax._split.graph import Node, Value
 from accumax._split.known import number
 from accumax._util.sharding import Axes
 
@@ -25,7 +26,6 @@ _DEPTH = 12  # To which two counts are compared. Below that they must be compute
 class Mean:
     count: Count | None  # None if it is the batch's length times a constant.
     length: float | None  # That product, if the program shows it.
-    floor: float  # What a count of 0 is replaced by, if that is the same in every term.
 
     def has_count_of(self, other: "Mean") -> bool:
         return (self.count and _recipe_of_count(self.count)) == (other.count and _recipe_of_count(other.count))
@@ -41,7 +41,7 @@ def as_mean(form: Form, axes: Axes) -> Mean | Flaw:
     line = form.counts[-1].value.node if form.counts else None
     if not form.counts:
         if terms <= {_OVER_LENGTH}:
-            return Mean(None, form.length, 0)
+            return Mean(None, form.length)
         return Flaw("sum" if terms == {TOTAL} else "no mean")
     if len(set(map(_recipe_of_count, form.counts))) > 1 or terms == {_OVER_LENGTH, _OVER_COUNT}:
         return Flaw("counts", line)
@@ -52,7 +52,7 @@ def as_mean(form: Form, axes: Axes) -> Mean | Flaw:
     readable = [x for x in form.counts if x.varies <= set(axes) and _is_always_computed(x.value)]
     if not readable or not form.varies & set(axes) <= readable[0].varies:
         return Flaw("counts", line)
-    return Mean(readable[0], None, form.floor)
+    return Mean(readable[0], None)
 
 
 def is_sum(form: Form) -> bool:
@@ -70,10 +70,19 @@ def _recipe_of_count(count: Count) -> Hashable:
 
 def summand_of(count: Count) -> Value:
     """Return the array that a count adds up, such as a mask."""
-    value = elements_of(count.value)
-    while value.node and value.node.name == "reduce_sum":
-        value = elements_of(value.node.operands[0])
-    return value
+    sums = list(_sums_behind(count.value))
+    return elements_of(sums[-1].operands[0] if sums else count.value)
+
+
+def times_counted(count: Value) -> float:
+    """Return what a count would be if that array were all ones."""
+    return math.prod(x.operands[0].size / x.results[0].size for x in _sums_behind(count))
+
+
+def _sums_behind(value: Value) -> Iterator[Node]:
+    while (node := elements_of(value).node) and node.name == "reduce_sum":
+        yield node
+        value = node.operands[0]
 
 
 def elements_of(value: Value) -> Value:

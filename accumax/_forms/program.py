@@ -113,15 +113,6 @@ class BatchProgram:
         count = mean.count if isinstance(mean, Mean) else None
         return count is not None and not is_masked(self.graph, loss, count, self.form_in_a_call)
 
-    @property
-    def guards_count(self) -> bool:
-        return self.form_in_a_call(self.graph.outputs[0]).is_guarded
-
-    @property
-    def has_uncounted_terms(self) -> bool:
-        """Whether the loss provides for a count of 0, and its examples may add to it even then."""
-        return self.guards_count and self.has_unmasked_terms
-
     def repeated_draw(self, devices_only: bool) -> Node | None:
         """Return a draw for each example that every call would repeat, because its key is the same in all."""
         inputs, (examples, trained, *_) = self.graph.inputs, self._signature

@@ -145,7 +145,7 @@ class Reading:
             return forms[0]
         is_choice = node.name == "select_n" or (node.name == "leave" and node.scope.index is not None)
         if is_choice and forms[0].if_zero is not None and len(forms) == 3:
-            return guards.chosen(forms[0], forms[1:], list(map(number, node.operands[-2:])))
+            return guards.chosen(forms[0], forms[1:])
         if node.name == "integer_pow" and node.eqn.params["y"] == -1:
             return algebra.reciprocal(forms[0], node)
         if node.name == "mul" or (node.name == "div" and _is_inexact(node.results[0])):
@@ -189,7 +189,7 @@ class Reading:
             if not other.is_fixed or other.count or (is_quotient and own is second):
                 continue
             if own.count:
-                return dataclasses.replace(form, count=own.count._replace(is_scaled=True), floor=0)
+                return dataclasses.replace(form, count=own.count)
             if (known := number(value)) and own.sources - {"fixed"}:
                 return self._with_length(form, own, other, known if is_quotient else 1 / known, is_quotient)
         return form

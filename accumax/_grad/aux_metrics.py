@@ -137,7 +137,7 @@ def _reduction_of(name: str, metric: Output, call: GradCall, study: Study, joine
     loss = study.loss
     assert loss
     # Parts are weighed as their losses are, which is right for a mean of the same things.
-    weighed_by = loss.mean if isinstance(loss.mean, Mean) else Mean(None, None, 0)
+    weighed_by = loss.mean if isinstance(loss.mean, Mean) else Mean(None, None)
     is_mean = isinstance(mean := metric.mean, Mean) and (call.weights is not None or mean.has_count_of(weighed_by))
     # Beside `weights=`, examples that meet are all shown to the loss, whose metrics are then the whole batch's.
     is_own_batch = call.options.coupled or study.has_statistics or "met" in loss.form.sources

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from accumax._forms.floors import Floor, Guards, floor_of
 from accumax._forms.means import Mean
 from accumax._forms.program import needs_the_model, same_value_in, scalar_of
 from accumax._grad.call import MeanOver, Options
 from accumax._grad.study import Study
 from accumax._split.building import graph_of
+from accumax._split.graph import Value
 from accumax._util.checks import check_scalar
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import leading_size
@@ -24,9 +26,9 @@ class Counter:
     is_read: bool
     is_of_data: bool  # Two batches of one shape may have different counts.
     needs_the_model: bool = False
-    floor: float = 0  # What the loss divides by where the count is 0, if it has a gradient there too.
+    floor: float = 0  # What the loss divides by where the count is 0, if it may have a gradient there too.
     sharers: int = 1  # So many devices return the same loss, and share its count.
-    may_be_infinite: bool = False  # The loss has no guard, and may have terms where its count is 0.
+    guards: Guards = dataclasses.field(default_factory=dict)  # Those that the loss needs, to have that floor.
 
 
 def counter_for(options: Options, study: Study) -> Counter:
@@ -55,11 +57,13 @@ def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | Non
         each = mean.length / max(size, 2) if mean.length and mean_over != "examples" else 1
         return Counter(lambda *_: widen(each * size), is_read=True, is_of_data=False)
 
-    graph, value = study.program.graph, count.value
-    if size == 1:
-        graph = graph_of(study.traced.program)
-        value = same_value_in(study.program.graph, value, graph)
-    if value is None:
+    read = study.program  # One example has been read as two.
+    graph = read.graph if size > 1 else graph_of(study.traced.program)
+
+    def own(value: Value) -> Value | None:
+        return value if size > 1 else same_value_in(read.graph, value, graph)
+
+    if (value := own(count.value)) is None:
         return None
 
     # Where the loss has added up the counts of all devices, each device has an equal share of that.
@@ -70,6 +74,9 @@ def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | Non
         found = widen(scalar_of(graph, value, jax.tree.leaves((batch, study.trained, streams))))
         return jnp.asarray(found / size**count.degree / sharers)
 
-    floor = mean.floor / size**count.degree if mean.floor and study.program.has_uncounted_terms else 0
-    may_be_infinite = not study.program.guards_count and study.program.has_unmasked_terms
-    return Counter(of_batch, True, True, needs_the_model(value), floor, sharers, may_be_infinite)
+    floor = Floor()
+    if read.has_unmasked_terms:
+        floor = floor_of(read.graph.outputs[0], count, read.form_in_a_call, study.traced.program, own)
+    return Counter(
+        of_batch, True, True, needs_the_model(value), floor.value / size**count.degree, sharers, floor.guards
+    )

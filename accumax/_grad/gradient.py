@@ -77,7 +77,8 @@ def _on_one_device(loss: Loss, destination: Destination) -> tuple[dict[Path, Gra
 
     first = calls_of(options.calling, examples.batch, options.microbatch_size).first
     study = loss.study(examples.batch if first.size == examples.size else first.of(examples.batch), key, state)
-    loss, counter = loss.after(study), counter_for(options, study)
+    counter = counter_for(options, study)
+    loss = loss.after(study, counter.guards if call.joined_by else {})
     check_loss(call, study, counter)
     if options.select is not None and not study.types.losses.ndim:
         return _on_one_device(for_each_example(loss, study, key, state), destination)
@@ -128,8 +129,6 @@ def _pooled(summed: Summed, calls: Calls, weights: Weights, aux: AuxLayout) -> G
         metrics = {path: jnp.where(has_result, x[0], metrics[path]) for path, x in each.items()}
     else:
         loss = jnp.where(jnp.isnan(weights.total), jnp.nan, loss)
-    weight, counter = weights.total, weights.counter
-    if counter.may_be_infinite:  # A window would drop the NaN of a lost gradient, if that had no weight.
-        weight = jnp.where((weight == 0) & jnp.isnan(loss), 1, weight)
+    counter = weights.counter
     floor = counter.floor if calls.loss.call.window and (counter.floor or counter.is_read) else None
-    return GradInfo(loss, weight, None, aux.join(dict.fromkeys(aux.reductions) | metrics), None, state, floor)
+    return GradInfo(loss, weights.total, None, aux.join(dict.fromkeys(aux.reductions) | metrics), None, state, floor)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from accumax._forms.floors import Guards, guarding
 from accumax._grad.call import GradCall
 from accumax._grad.study import Study
 from accumax._sparse.lookups import WithOffsets
@@ -36,6 +37,7 @@ class Loss:
     tables: dict[Path, Table]  # Those of them that are marked sparse.
     studied: Study | None = None
     replaced: Mapping[int, Array] = dataclasses.field(default_factory=dict)  # Constants, by the `id` of the old ones.
+    guards: Guards = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -71,8 +73,10 @@ class Loss:
     def __call__(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
         """Call the loss with `trained` in place of those parameters. If it has been traced for such, run that."""
         inputs = batch, list((self.trained | trained).values()), (key, state)
-        if self.studied and (self.replaced or not self.studied.has_users_rules) and self.studied.takes(inputs):
-            return self.studied.run(inputs, self.replaced)
+        if study := self.studied:
+            is_traced = (self.replaced or not study.has_users_rules) and study.takes(inputs)
+            if is_traced or self.guards:
+                return study.run(inputs, self.replaced, guarding(self.guards))
         return self._called(trained, batch, key, state)
 
     def _called(self, trained: Arrays, batch: PyTree, key: PyTree, state: PyTree) -> Result:
@@ -98,8 +102,8 @@ class Loss:
 
         return Study(result, batch, list(self.trained.values()), (key, state), self.call.args, self.call.options.axes)
 
-    def after(self, study: Study) -> "Loss":
-        return dataclasses.replace(self, studied=study)
+    def after(self, study: Study, guards: Guards) -> "Loss":
+        return dataclasses.replace(self, studied=study, guards=guards)
 
     def _with_args(self, args: Sequence[Argument]) -> "Loss":
         return dataclasses.replace(self, call=dataclasses.replace(self.call, args=args))

@@ -96,12 +96,11 @@ def _check_form(loss: Output, is_scalar: bool, joined_by: str) -> None:
 
 def _check_guard(study: Study, counter: Counter, joined_by: str) -> None:
     """The terms of a call that counts nothing can be had from its loss only if that is their sum over a number."""
-    if study.program and study.program.has_uncounted_terms and not counter.floor:
+    if study.program and study.program.has_unmasked_terms and not counter.floor:
         raise ValueError(
-            "The loss guards against a count of 0, and its terms are not masked by what it counts. So with "
-            f"{joined_by}, a call that counts nothing would lose their gradient. Multiply the terms by the mask that "
-            "is counted. Or divide them by jnp.maximum(n, 1), and leave any weight decay to the optimizer. Or: "
-            f"{_ONE_CALL}"
+            f"The terms of the loss are not masked by what it counts, and with {joined_by}, a call that counts nothing "
+            "would lose their gradient. Multiply them by the mask that is counted. Or end the loss with one float32 "
+            f"division of their sum by n + 1e-6, and add any weight decay after that. Or: {_ONE_CALL}"
         )
 
 

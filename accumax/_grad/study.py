@@ -15,7 +15,7 @@ from accumax._forms.means import Mean
 from accumax._forms.program import BatchProgram, Signature
 from accumax._jaxpr.calls import CUSTOM_DERIVATIVES, bodies, equations, is_opaque, name_of
 from accumax._jaxpr.flow import NOTHING, Facts, Flow, facts_of_leaves
-from accumax._jaxpr.interpreter import Program, Traced, as_shape, run, trace, try_trace, type_of
+from accumax._jaxpr.interpreter import Program, Rule, Traced, as_shape, run, trace, try_trace, type_of
 from accumax._split.graph import Value
 from accumax._util.checks import is_traced, is_users_file
 from accumax._util.leading_axis import leading_size
@@ -69,12 +69,12 @@ class Study:
         is_alike = own[1] == given[1] and list(map(jax.typeof, own[0])) == list(map(jax.typeof, given[0]))
         return is_alike and self.traced is not None
 
-    def run(self, inputs: PyTree, replaced: Mapping[int, PyTree]) -> PyTree:
+    def run(self, inputs: PyTree, replaced: Mapping[int, PyTree], rule: Rule) -> PyTree:
         """Run what was traced, with other arrays for the constants that have these `id`s."""
         assert self.traced
         constants = {var: replaced.get(id(x), x) for var, x in self.traced.program.constants.items()}
         program = dataclasses.replace(self.traced.program, constants=constants)
-        return self.traced.as_results(run(program, jax.tree.leaves(inputs)))
+        return self.traced.as_results(run(program, jax.tree.leaves(inputs), rule))
 
     @functools.cached_property
     def has_users_rules(self) -> bool:

@@ -93,7 +93,7 @@ class Summing:
         """Add one call's share of the gradient to the totals. Return them, its rows, its loss and its result."""
         calls, weights = self.calls, self.weights
         dense = tied_to(calls.loss.dense, number) if calls.are_several else calls.loss.dense
-        scale = self._cotangent_scale(part, weight)
+        scale = self._cotangent_scale(part, weight, number)
 
         def backward(batch: PyTree, own_weights: Array | None) -> _Backward:
             def result_of(dense: Arrays, tables: Arrays) -> Result:
@@ -131,17 +131,13 @@ class Summing:
         totals = dict(zip(totals, found.terms, strict=True))
         totals |= {path: sums[path].scaled(x) for path, x in found.others.items()}
         counts = weights.counts(weight, found.result.losses)
-        for_rows, loss = jnp.where(counts | is_refused, for_mean, 0), jnp.where(counts, found.loss, 0)
-        if weights.counter.may_be_infinite:
-            # Padding is 0/0, so an infinite loss has terms. Their gradient cannot be had, and must not pass for 0.
-            is_lost = (weights.of_calls[number] == 0) & jnp.isinf(found.result.losses)
-            totals, for_rows, loss = jax.tree.map(lambda x: jnp.where(is_lost, jnp.nan, x), (totals, for_rows, loss))
+        for_rows = jnp.where(counts | is_refused, for_mean, 0)
         rows = {
             path: weighted_rows(x, for_rows) for path, x in row_gradients(calls.loss.tables, *found.lookups).items()
         }
-        return totals, rows, loss, found.result
+        return totals, rows, jnp.where(counts, found.loss, 0), found.result
 
-    def _cotangent_scale(self, part: Examples, weight: Array) -> Array:
+    def _cotangent_scale(self, part: Examples, weight: Array, number: ArrayLike) -> Array:
         """Return how much larger the cotangent is than the one that `jax.grad` of the whole mean would start from.
 
         In float16 that one would underflow, so there it is about that of one microbatch's own mean. And the weights are
@@ -152,6 +148,10 @@ class Summing:
             calls = jnp.where(weight > 0, weights.total / weight, 1)
             microbatches = part.size / self.calls.split_size if self.calls.split_size else 1
             scale = power_of_two_near(calls * microbatches) / 2
+            if (
+                floor := weights.counter.floor
+            ):  # A loss that counts nothing divides the cotangent by this, however tiny.
+                scale *= jnp.where(weights.of_calls[number] == 0, power_of_two_near(jnp.float32(floor)) / 2, 1)
         if weights.is_lone_scalar or self.study.has_own_backward_rule:
             return scale
         return scale * lax.stop_gradient(weights.denominator) / power_of_two_near(weights.denominator)

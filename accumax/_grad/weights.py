@@ -42,7 +42,7 @@ class Weights(NamedTuple):
 
     def counts(self, weight: Array, losses: Array) -> Array:
         """Return whether a call counts. One that is all padding may have a loss and a gradient of 0/0."""
-        return (self.total != 0) | jnp.isfinite(losses) if self.is_lone_scalar else weight > 0
+        return (self.total != 0) | ~jnp.isnan(losses) if self.is_lone_scalar else weight > 0
 
 
 def weigh(calls: Calls, losses: PyTree, counter: Counter, streams: PyTree) -> Weights:

@@ -1,7 +1,7 @@
 """What is known of a value before the program runs: zeros, constants, and indices that count."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,13 +34,13 @@ def is_zero(value: Value) -> bool:
     return is_literal and not value.constant
 
 
-def number(value: Value) -> float | None:
+def number(value: Value, given: Mapping[Value, float] | None = None) -> float | None:
     """Return the one number that all the elements of a value are known to be, if there is one."""
     while value.node and value.node.role == "view" and value.node.operands[0].type.dtype == value.type.dtype:
         value = value.node.operands[0]
     if value.size != 1 and (value.node or not 0 < value.size <= _LARGEST):
         return None
-    found = elements(value)
+    found = elements(value, given)
     return found.item(0) if (found == found.item(0)).all() else None
 
 
@@ -50,23 +50,28 @@ def counts_along(indices: Value, axis: int, column: int) -> bool:
     return bool((known == np.arange(indices.shape[axis])).all())
 
 
-def elements(value: Value, depth: int = _DEPTH) -> np.ndarray:
-    """Evaluate a value in NumPy, as far as simple arithmetic on constants gives it. An unknown element is NaN."""
+def elements(value: Value, given: Mapping[Value, float] | None = None, depth: int = _DEPTH) -> np.ndarray:
+    """Evaluate a value in NumPy, as far as simple arithmetic on constants gives it. An unknown element is NaN.
+
+    The values in `given` are taken to be those numbers.
+    """
     dtype, found = getattr(value.type, "dtype", None), None
     is_real = dtype is not None and any(jnp.issubdtype(dtype, x) for x in (jnp.bool_, jnp.integer, jnp.floating))
-    if is_real and value.node and depth:
+    if given and value in given:
+        found = given[value]
+    elif is_real and value.node and depth:
         with np.errstate(all="ignore"):
-            found = _evaluated(value.node, value, functools.partial(_operand, value.node, depth - 1))
+            found = _evaluated(value.node, value, functools.partial(_operand, value.node, given, depth - 1))
     elif is_real and value.constant is not None and not is_traced(value.constant):
         found = np.asarray(value.constant).astype(float)
     return np.broadcast_to(np.nan if found is None else found, value.shape)
 
 
-def _operand(node: Node, depth: int, position: int) -> np.ndarray:
+def _operand(node: Node, given: Mapping[Value, float] | None, depth: int, position: int) -> np.ndarray:
     operand = node.operands[position]
     # Only indices and a few scalars are of interest, and a large array of floats would take long to evaluate.
     is_large_float = operand.size > 64 and jnp.issubdtype(operand.type.dtype, jnp.inexact)
-    return elements(operand, 0 if is_large_float and operand.node else depth)
+    return elements(operand, given, 0 if is_large_float and operand.node else depth)
 
 
 def _evaluated(node: Node, result: Value, operand: Callable[[int], np.ndarray]) -> np.ndarray | None:

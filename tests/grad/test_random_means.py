@@ -129,6 +129,9 @@ def test_a_random_loss_is_the_large_batch_or_is_refused(seed):
 
 
 ZERO_GUARDS = [
+    lambda total, n: total / n,
+    lambda total, n: total / (n / 2),
+    lambda total, n: total / jnp.maximum(3 * n, 1),
     lambda total, n: total / jnp.maximum(n, 1),
     lambda total, n: total * (1 / (n + 1e-6)),
     lambda total, n: total / (n + (n == 0)),

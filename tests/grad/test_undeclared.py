@@ -368,31 +368,82 @@ def test_a_call_that_counts_nothing_keeps_its_gradient_in_a_window(window, boxes
         assert_close(accumax.last_window(state).value, per_box(1.0, boxes))
 
 
+def total(w, batch):
+    return jnp.sin(w * batch["x"]).sum()
+
+
+def in_float16(w, batch):
+    return (jnp.float16(w) * batch["x"].astype(jnp.float16)).astype(jnp.float32).sum()
+
+
+def in_a_scan(w, batch):
+    n = batch["boxes"].sum()
+    return lax.scan(lambda loss, k: (loss + total(k * w, batch) / n, None), 0.0, jnp.arange(2.0))[0]
+
+
+@jax.custom_vjp
+def with_half_the_gradient(w):
+    return w
+
+
+with_half_the_gradient.defvjp(lambda w: (w, None), lambda _, ct: (ct / 2,))
+
+UNMASKED = {
+    "one quotient": lambda w, b: total(w, b) / b["boxes"].sum(),
+    "terms that add up to 0": lambda w, b: total(w - 1, b) / b["boxes"].sum(),
+    "beside 0/0": lambda w, b: total(w, b) / b["boxes"].sum() + (w * b["boxes"]).sum() / b["boxes"].sum(),
+    "each term divided": lambda w, b: (w * (b["x"] - 2) * b["boxes"].sum().astype(float) ** -1).sum(),
+    "multiples of the count": lambda w, b: (
+        total(w, b) / (3 * b["boxes"].sum()) + total(w * w, b) / jnp.broadcast_to(b["boxes"], (2, len(b["x"]))).sum()
+    ),
+    "a quotient of means": lambda w, b: (w * b["x"]).mean() / b["boxes"].mean(),
+    "one of two guarded": lambda w, b: total(w, b) / (n := b["boxes"].sum()) + total(-w, b) / (2 * jnp.maximum(n, 1)),
+    "beside a decay": lambda w, b: total(w, b) / b["boxes"].sum() + w**2,
+    "an epsilon beside a decay": lambda w, b: total(w, b) / (b["boxes"].sum() + 1e-6) + w**2,
+    "float16 over an epsilon": lambda w, b: in_float16(w, b) / (b["boxes"].sum() + 1e-6),
+    "float16 beside a decay": lambda w, b: in_float16(w, b) / b["boxes"].sum() + w**2,
+    "inside calls": jax.jit(jax.checkpoint(lambda w, b: total(w, b) / b["boxes"].sum())),
+    "inside a scan": in_a_scan,
+    "with a rule of the user's": lambda w, b: total(with_half_the_gradient(w), b) / b["boxes"].sum(),
+}
+NO_BOXES_AT_FIRST = {"boxes": np.array([0, 0, 0, 0, 1, 2, 1, 4]), "x": np.float32([1, 2, -1, 3, 1, 2, 3, 4])}
+
+
+@pytest.mark.parametrize("name", UNMASKED)
+@pytest.mark.parametrize("joined", ["a call of one", "a call of four", "devices"])
+def test_terms_over_a_count_of_0_are_kept(name, joined):
+    loss_fn, batch = UNMASKED[name], NO_BOXES_AT_FIRST
+    if joined == "devices":
+        with on_four_devices():
+            found = jax.jit(batch_grad(loss_fn, axis_name="data"))(1.0, batch)[0]
+    else:
+        found = in_a_window(batch_grad(loss_fn), 1.0, batch, first=1 if joined == "a call of one" else 4)[0]
+    assert_close(found, jax.grad(loss_fn)(1.0, batch), rtol=2e-3 if "float16" in name else 1e-5)
+
+
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("empty", [0, 1], ids=["padding", "terms"])
-def test_an_unguarded_count_of_0_is_right_for_padding_and_else_not_a_number(window, empty):
-    def loss_fn(w, batch):
-        return (w * batch["terms"]).sum() / batch["boxes"].sum()
-
-    batch = {"boxes": np.array([0, 0, 0, 0, 1, 2, 1, 4]), "terms": np.float32([empty] * 4 + [1] * 4)}
+def test_every_window_takes_an_unguarded_count_of_0(window, empty):
+    loss_fn, batch = UNMASKED["beside a decay"], NO_BOXES_AT_FIRST | {"x": np.float32([empty] * 4 + [1] * 4)}
     tx, w, on_devices = WINDOWS[window](), 1.0, window == "on devices"
     step = jax.jit(make_step(batch_grad(loss_fn, microbatch_size=1, axis_name="data" if on_devices else None), tx))
     with on_four_devices() if on_devices else contextlib.nullcontext():
         state = tx.init(w)
         for part in (slice(4), slice(4, None)):
-            w, state, _ = step(w, state, {name: x[part] for name, x in batch.items()}, flush=part.stop is None)
-    if empty and window == "that checks for NaN":
-        assert accumax.last_window(state).skipped == 1
-    else:
-        np.testing.assert_allclose(1 - w, np.nan if empty else jax.grad(loss_fn)(1.0, batch))
+            w, state, _ = step(w, state, {name: x[part] for name, x in batch.items()})
+    assert_close(1 - w, jax.grad(loss_fn)(1.0, batch))
 
 
 @pytest.mark.parametrize("sparse", [None, True])
-def test_a_device_whose_loss_is_infinite_is_not_left_out(sparse):
-    loss_fn = lambda table, boxes: table[boxes].sum() / boxes.sum()
+def test_a_device_that_would_divide_by_0_keeps_its_rows(sparse):
+    loss_fn, table, boxes = lambda table, boxes: table[boxes].sum() / boxes.sum(), jnp.ones(4), jnp.arange(4)
     with on_four_devices():
-        grads, info = jax.jit(batch_grad(loss_fn, sparse=sparse, axis_name="data"))(jnp.ones(4), jnp.arange(4))
-    assert jnp.isnan(info.loss) & jnp.isnan(dense(grads)).any()
+        grads, info = jax.jit(batch_grad(loss_fn, sparse=sparse, axis_name="data"))(table, boxes)
+    assert_close((info.loss, dense(grads)), jax.value_and_grad(loss_fn)(table, boxes))
+
+
+def test_a_call_by_itself_reports_an_infinite_loss():
+    assert batch_grad(lambda w, boxes: (w + 0 * boxes).sum() / boxes.sum())(1.0, 0 * BOXES)[1].loss == jnp.inf
 
 
 @pytest.mark.parametrize("options", [{}, {"coupled": True, "mean_over": jnp.sum}], ids=["read", "declared"])
@@ -456,8 +507,21 @@ def test_devices_that_pool_a_count_of_nothing_share_its_floor():
         lambda w, boxes: jnp.where(boxes.sum() > 0, (w + 0 * boxes).sum() / boxes.sum(), 0),
         lambda w, boxes: w * jnp.cos(boxes).sum() / jnp.maximum(boxes.sum(), 1) + w**2,
         lambda w, boxes: (w * (jnp.arange(-1, 2) < boxes[:, None])).sum() / jnp.maximum(boxes.sum(), 1) + w**2,
+        lambda w, boxes: per_box(w, boxes) + (w + 0 * boxes).sum() / jnp.maximum(3 * boxes.sum(), 1),
+        lambda w, boxes: (w + 0 * boxes).sum() / (w * boxes.sum()),
+        lambda w, boxes: lax.cond(w > 0, jnp.divide, lambda *_: 0.0, (w + 0 * boxes).sum(), 1.0 * boxes.sum()),
+        lambda w, boxes: jnp.float16((w + 0 * boxes).sum() / boxes.sum()) + jnp.float16(w**2),
     ],
-    ids=["beside a decay", "set to 0", "a sum of the data alone", "more places than the length"],
+    ids=[
+        "beside a decay",
+        "set to 0",
+        "a sum of the data alone",
+        "more places than the length",
+        "two floors",
+        "an unknown multiple",
+        "inside a branch",
+        "a quotient in float16",
+    ],
 )
 def test_terms_that_a_call_with_no_count_would_lose_are_refused(loss_fn):
     with pytest.raises(ValueError, match="not masked by what it counts"):
