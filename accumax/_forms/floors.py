@@ -6,7 +6,6 @@ loss times the floor is its share of the large batch's. A loss that would divide
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from accumax._forms.algebra import FIXED, Count, Form
 from accumax._forms.guards import EPSILON_OF_WHOLE
 from accumax._forms.means import times_counted
+from accumax._forms.program import BatchProgram
 from accumax._jaxpr.calls import Call, Scan, bind_through, within
 from accumax._jaxpr.interpreter import Program, Rule, bind
 from accumax._split.graph import Value, upstream
@@ -29,33 +29,48 @@ _TINY = 2.0**-24
 _LARGE = 2.0**20  # No guard makes a difference to this count.
 
 
-class Floor(NamedTuple):
-    value: float = 0  # It is 0 if the terms of a call that counts nothing cannot be had from its loss.
-    guards: Guards = MappingProxyType({})
+class Floors:
+    """The floors of the means that share one count, and the guards that they need."""
 
+    def __init__(
+        self, read: BatchProgram, count: Count, program: Program, own: Callable[[Value], Value | None]
+    ) -> None:
+        """`own` finds a value of what was read again in the graph of the `program` that will run."""
+        self._read, self._count, self._program, self._own = read, count, program, own
+        self.guards: dict[JaxprEqn, float] = {}
 
-def floor_of(
-    loss: Value, count: Count, form_of: Callable[[Value], Form], program: Program, own: Callable[[Value], Value | None]
-) -> Floor:
-    """Return the floor of a mean. `own` finds a value of its graph again in that of the `program` which will run."""
-    divided = [x for x in upstream([loss]) if form_of(x).counts]
-    quotients = [own(x) for x in divided if _is_quotient(x, form_of)]
-    counts = [own(x.value) for x in (count, *form_of(loss).counts)]
-    if None in (*quotients, *counts) or any(_is_switched_off(x, form_of) for x in divided):
-        return Floor()
-    divisions = [_Division.of(x, [y for y in counts if y]) for x in quotients if x]
+    def add(self, mean: Value) -> float | None:
+        """Return the floor of a mean. It is 0 if its terms are masked, and None if they cannot be had from it."""
+        if not self._read.has_unmasked_terms(mean):
+            return 0
+        form_of = self._read.form_in_a_call
+        divided = [x for x in upstream([mean]) if form_of(x).counts]
+        if any(_is_switched_off(x, form_of) for x in divided) or not (divisions := self._divisions(mean, divided)):
+            return None
 
-    has_decay = FIXED in form_of(loss).terms
-    floor = max(x.floor for x in divisions) or (_TINY if has_decay else 1)
-    guards = {x.eqn: floor * x.scale for x in divisions if not x.floor}
-    # One equation may make several quotients, if it is in a function that is called more than once.
-    floors = [x.floor or guards[x.eqn] / x.scale for x in divisions]
-    are_alike = all(math.isclose(x, floor, rel_tol=1e-4) for x in floors)
-    may_overflow = floor < 1 and any(x.type.dtype == jnp.float16 for x in divided)
-    weighs_decay = has_decay and floor > EPSILON_OF_WHOLE
-    if not are_alike or may_overflow or weighs_decay or not guards.keys() <= set(_within_reach(program)):
-        return Floor()
-    return Floor(floor, guards)
+        def floor_of(division: _Division, guards: Guards) -> float:
+            return division.floor or guards.get(division.eqn, 0) / division.scale
+
+        has_decay = FIXED in form_of(mean).terms
+        floor = max(floor_of(x, self.guards) for x in divisions) or (_TINY if has_decay else 1)
+        guards = {x.eqn: floor * x.scale for x in divisions if not x.floor} | self.guards
+        # One equation may make several quotients, if it is in a function that is called more than once.
+        are_alike = all(math.isclose(floor_of(x, guards), floor, rel_tol=1e-4) for x in divisions)
+        may_overflow = floor < 1 and any(x.type.dtype == jnp.float16 for x in divided)
+        weighs_decay = has_decay and floor > EPSILON_OF_WHOLE
+        if not are_alike or may_overflow or weighs_decay or not guards.keys() <= set(_within_reach(self._program)):
+            return None
+        self.guards = guards
+        return floor
+
+    def _divisions(self, mean: Value, divided: Sequence[Value]) -> list["_Division"]:
+        """Return the divisions of a mean by the count, or none if one cannot be found again."""
+        form_of = self._read.form_in_a_call
+        quotients = [self._own(x) for x in divided if _is_quotient(x, form_of)]
+        counts = [self._own(x.value) for x in (self._count, *form_of(mean).counts)]
+        if None in (*quotients, *counts):
+            return []
+        return [_Division.of(x, list(filter(None, counts))) for x in filter(None, quotients)]
 
 
 class _Division(NamedTuple):

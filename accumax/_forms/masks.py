@@ -15,24 +15,30 @@ from accumax._split.known import elements, is_zero
 _KEEP_ZERO = ("abs", "and", "convert_element_type", "square")
 
 
-def is_masked(graph: Graph, mean: Value, count: Count, form_of: Callable[[Value], Form]) -> bool:
-    """Return whether the program shows that no example adds to a mean if its count is 0."""
-    masks = _equals_of(graph, summand_of(count))
-    # A guard may set the mean to 0 by a test of the count. That hides the terms, and so must not pass for a mask.
-    counts = {x for x in graph.values if (own := form_of(x).count) and summand_of(own) in masks}
-    zeros = _zeros_with(graph, masks, counts)
-    seen, pending = {mean}, [mean]
-    while pending:
-        form = form_of(value := pending.pop())
-        if value in zeros or form.terms <= {FIXED} or value in counts:
-            continue
-        is_quotient = any(x.is_divided for x in form.terms)
-        is_added_for_each_example = any(x.source == "fixed" and x.degree for x in form.terms)
-        if not (value.node and is_quotient) or is_added_for_each_example:
-            return False
-        pending += [x for x in value.node.operands if x not in seen]
-        seen.update(value.node.operands)
-    return True
+class Masks:
+    """What a program shows to be 0 wherever a count is."""
+
+    def __init__(self, graph: Graph, count: Count, form_of: Callable[[Value], Form]) -> None:
+        self._form_of = form_of
+        masks = _equals_of(graph, summand_of(count))
+        # A guard may set a mean to 0 by a test of the count. That hides the terms, and so must not pass for a mask.
+        counts = {x for x in graph.values if (own := form_of(x).count) and summand_of(own) in masks}
+        self._without_terms = _zeros_with(graph, masks, counts) | counts
+
+    def cover(self, mean: Value) -> bool:
+        """Return whether no example adds to a mean if its count is 0."""
+        seen, pending = {mean}, [mean]
+        while pending:
+            form = self._form_of(value := pending.pop())
+            if value in self._without_terms or form.terms <= {FIXED}:
+                continue
+            is_quotient = any(x.is_divided for x in form.terms)
+            is_added_for_each_example = any(x.source == "fixed" and x.degree for x in form.terms)
+            if not (value.node and is_quotient) or is_added_for_each_example:
+                return False
+            pending += [x for x in value.node.operands if x not in seen]
+            seen.update(value.node.operands)
+        return True
 
 
 def _copies_of(graph: Graph, value: Value) -> set[Value]:

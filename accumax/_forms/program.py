@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from accumax._forms.algebra import Flaw, Form
 from accumax._forms.growth import Growth
-from accumax._forms.masks import is_masked
+from accumax._forms.masks import Masks
 from accumax._forms.means import Mean, as_mean
 from accumax._forms.reading import Reading, Roles
 from accumax._jaxpr.interpreter import Program, shape_of
@@ -107,11 +107,13 @@ class BatchProgram:
         return as_mean(self.form_in_a_call(output), self._signature.axes)
 
     @functools.cached_property
-    def has_unmasked_terms(self) -> bool:
-        """Whether the loss divides by a count of its data, and an example may add to it without adding to that."""
-        mean = self.mean(loss := self.graph.outputs[0])
-        count = mean.count if isinstance(mean, Mean) else None
-        return count is not None and not is_masked(self.graph, loss, count, self.form_in_a_call)
+    def _masks(self) -> Masks | None:
+        loss = self.mean(self.graph.outputs[0])
+        return Masks(self.graph, loss.count, self.form_in_a_call) if isinstance(loss, Mean) and loss.count else None
+
+    def has_unmasked_terms(self, mean: Value) -> bool:
+        """Return whether the loss divides by a count of its data, and an example may add to `mean` but not to that."""
+        return self._masks is not None and not self._masks.cover(mean)
 
     def repeated_draw(self, devices_only: bool) -> Node | None:
         """Return a draw for each example that every call would repeat, because its key is the same in all."""

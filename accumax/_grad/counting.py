@@ -1,15 +1,16 @@
 """What a scalar loss is the mean of, and so what its call weighs: read from the loss, or else declared."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from accumax._forms.floors import Floor, Guards, floor_of
+from accumax._forms.floors import Floors, Guards
 from accumax._forms.means import Mean
 from accumax._forms.program import needs_the_model, same_value_in, scalar_of
+from accumax._grad.aux_metrics import reduction_at
 from accumax._grad.call import MeanOver, Options
 from accumax._grad.study import Study
 from accumax._split.building import graph_of
@@ -17,7 +18,7 @@ from accumax._split.graph import Value
 from accumax._util.checks import check_scalar
 from accumax._util.dtypes import widen
 from accumax._util.leading_axis import leading_size
-from accumax._util.trees import PyTree
+from accumax._util.trees import Path, PyTree, describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +29,14 @@ class Counter:
     needs_the_model: bool = False
     floor: float = 0  # What the loss divides by where the count is 0, if it may have a gradient there too.
     sharers: int = 1  # So many devices return the same loss, and share its count.
-    guards: Guards = dataclasses.field(default_factory=dict)  # Those that the loss needs, to have that floor.
+    metric_floors: Mapping[Path, float] = dataclasses.field(default_factory=dict)  # Of means that devices join.
+    guards: Guards = dataclasses.field(default_factory=dict)  # Those that the loss needs, to have these floors.
+    without_floor: str = ""  # The name of a result whose terms are lost where the count is 0.
 
 
 def counter_for(options: Options, study: Study) -> Counter:
     loss = study.loss if options.reads_loss and not study.types.losses.ndim else None
-    found = _read(loss.mean, study, options.mean_over) if loss and isinstance(loss.mean, Mean) else None
+    found = _read(loss.mean, study, options) if loss and isinstance(loss.mean, Mean) else None
     return found or _declared(options.mean_over)
 
 
@@ -47,14 +50,14 @@ def _declared(mean_over: MeanOver | None) -> Counter:
     return Counter(count, is_read=False, is_of_data=callable(mean_over))
 
 
-def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | None:
+def _read(mean: Mean, study: Study, options: Options) -> Counter | None:
     """Return what computes the count of a mean, or None if it cannot be found for this batch."""
     assert study.program
     assert study.traced
     size, count = leading_size(study.batch) or 1, mean.count
     if count is None:
         # Any multiple of the examples weighs calls alike. `mean_over="examples"` asks for the examples themselves.
-        each = mean.length / max(size, 2) if mean.length and mean_over != "examples" else 1
+        each = mean.length / max(size, 2) if mean.length and options.mean_over != "examples" else 1
         return Counter(lambda *_: widen(each * size), is_read=True, is_of_data=False)
 
     read = study.program  # One example has been read as two.
@@ -74,9 +77,25 @@ def _read(mean: Mean, study: Study, mean_over: MeanOver | None) -> Counter | Non
         found = widen(scalar_of(graph, value, jax.tree.leaves((batch, study.trained, streams))))
         return jnp.asarray(found / size**count.degree / sharers)
 
-    floor = Floor()
-    if read.has_unmasked_terms:
-        floor = floor_of(read.graph.outputs[0], count, read.form_in_a_call, study.traced.program, own)
+    floors = Floors(read, count, study.traced.program, own)
+    of_loss = floors.add(read.graph.outputs[0])
+    of_metrics = {path: floors.add(x) for path, x in _joined_means(mean, study, options).items()}
+    lost = [describe(path, "aux") for path, x in of_metrics.items() if x is None]
     return Counter(
-        of_batch, True, True, needs_the_model(value), floor.value / size**count.degree, sharers, floor.guards
+        of_batch,
+        is_read=True,
+        is_of_data=True,
+        needs_the_model=needs_the_model(value),
+        floor=(of_loss or 0) / size**count.degree,
+        sharers=sharers,
+        metric_floors={path: x / size**count.degree for path, x in of_metrics.items() if x},
+        guards=floors.guards,
+        without_floor="the loss" if of_loss is None else next(iter(lost), ""),
     )
+
+
+def _joined_means(loss: Mean, study: Study, options: Options) -> dict[Path, Value]:
+    """Return the metrics that devices will join as means over the loss's count."""
+    metrics = study.outputs(lambda x: x.aux) if options.axes else {}
+    unnamed = {path: x for path, x in metrics.items() if not reduction_at(options.aux_reduction, path)}
+    return {path: x.value for path, x in unnamed.items() if isinstance(x.mean, Mean) and x.mean.has_count_of(loss)}

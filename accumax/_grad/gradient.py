@@ -124,6 +124,8 @@ def _pooled(summed: Summed, calls: Calls, weights: Weights, aux: AuxLayout) -> G
     own = summed.losses, weights.of_calls, aux.counted_once(summed.metrics)
     losses, of_calls, each = jax.tree.map(lambda x: gather_all(x, axes), own)
     loss, metrics = losses.sum(), aux.reduce(each, of_calls, only_weighted=calls.has_stand_ins)
+    for path, floor in weights.counter.metric_floors.items():
+        metrics[path] += weights.uncounted(each[path], of_calls, floor)
     if weights.is_lone_scalar:  # Its metrics are the loss's own, unless the batch is nothing but padding.
         has_result = (weights.total != 0) | (loss != 0)
         metrics = {path: jnp.where(has_result, x[0], metrics[path]) for path, x in each.items()}

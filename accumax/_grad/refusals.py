@@ -59,8 +59,12 @@ def check_loss(call: GradCall, study: Study, counter: Counter) -> None:
         )
     if joined_by and options.reads_loss and study.loss:
         _check_form(study.loss, is_scalar, joined_by)
-    if is_scalar and counter.is_read and joined_by and not options.select:
-        _check_guard(study, counter, joined_by)
+    if counter.without_floor and joined_by and not options.select:
+        raise ValueError(
+            f"The terms of {counter.without_floor} are not masked by what it counts, so with {joined_by}, a call that "
+            "counts nothing would lose them. Multiply them by the mask that is counted. Or divide their sum once, in "
+            f"float32 and outside any cond, by n + 1e-6, and add any weight decay after that. Or: {_ONE_CALL}"
+        )
     if is_scalar and options.select and not counter.is_read:
         raise ValueError(
             "select= needs a loss for each example, but loss_fn returns a scalar, which with coupled=True or "
@@ -94,16 +98,6 @@ def _check_form(loss: Output, is_scalar: bool, joined_by: str) -> None:
         )
 
 
-def _check_guard(study: Study, counter: Counter, joined_by: str) -> None:
-    """The terms of a call that counts nothing can be had from its loss only if that is their sum over a number."""
-    if study.program and study.program.has_unmasked_terms and not counter.floor:
-        raise ValueError(
-            f"The terms of the loss are not masked by what it counts, and with {joined_by}, a call that counts nothing "
-            "would lose their gradient. Multiply them by the mask that is counted. Or end the loss with one float32 "
-            f"division of their sum by n + 1e-6, and add any weight decay after that. Or: {_ONE_CALL}"
-        )
-
-
 def refuse_unweighted_window(why: str) -> None:
     raise ValueError(
         f"MultiSteps weighs all the calls of a window alike, but {why}, so it would take a mean of means. Use "
@@ -118,7 +112,7 @@ def check_each_alone(study: Study, counter: Counter) -> None:
             "select= calls a scalar loss for each example alone, but this one keeps statistics of the batch, or does "
             "not take a batch of one. Return per-example losses."
         )
-    if study.program and study.program.has_unmasked_terms:
+    if study.program and study.loss and study.program.has_unmasked_terms(study.loss.value):
         raise ValueError(
             "select= weighs each example of a scalar loss by its count, but the terms are not masked by what is "
             "counted. So an example that counts nothing, such as an image with no box, would never be trained on. "

@@ -31,6 +31,7 @@ Function: TypeAlias = Callable[[PyTree, PyTree, PyTree, Sequence[Argument]], PyT
 class Output(NamedTuple):
     """One leaf of what the function returns."""
 
+    value: Value
     form: Form
     mean: Mean | Flaw
     has_examples_first: bool
@@ -141,7 +142,7 @@ class Study:
             return {}
         leaves = flatten_named(part(self.traced.as_results(program.graph.outputs)))[0]
         return {
-            path: Output(program.form(x), program.mean(x), program.has_examples_first(x))
+            path: Output(x, program.form(x), program.mean(x), program.has_examples_first(x))
             for path, x in leaves.items()
             if isinstance(x, Value)
         }
@@ -152,7 +153,7 @@ class Study:
         if not (program := self.program):
             return None
         value = program.graph.outputs[0]
-        return Output(program.form_in_a_call(value), program.mean(value), program.has_examples_first(value))
+        return Output(value, program.form_in_a_call(value), program.mean(value), program.has_examples_first(value))
 
     @property
     def has_statistics(self) -> bool:

@@ -13,6 +13,7 @@ from accumax._grad.examples import Examples
 from accumax._split.slicing import Outputs
 from accumax._util.checks import is_traced
 from accumax._util.sharding import gather_all, vary, varying_axes
+from accumax._util.sums import weighted
 from accumax._util.trees import PyTree
 
 
@@ -29,6 +30,11 @@ class Weights(NamedTuple):
         """Return what a call's loss is multiplied by, to give the sum of its terms."""
         floor = self.counter.floor
         return jnp.where(weight == 0, floor / self.counter.sharers, weight) if floor else weight
+
+    def uncounted(self, means: Array, of_calls: Array, floor: float) -> Array:
+        """Return what the calls that count nothing add to a metric, from each call's value and weight."""
+        shares = jnp.where(of_calls == 0, floor / self.counter.sharers, 0)
+        return weighted(means, shares).sum() / jnp.where(self.total == 0, floor, self.total)
 
     @property
     def in_a_window(self) -> Array:

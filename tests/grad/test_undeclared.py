@@ -421,6 +421,30 @@ def test_terms_over_a_count_of_0_are_kept(name, joined):
     assert_close(found, jax.grad(loss_fn)(1.0, batch), rtol=2e-3 if "float16" in name else 1e-5)
 
 
+@pytest.mark.parametrize("name", ["one quotient", "beside a decay", "one of two guarded", "masked"])
+@pytest.mark.parametrize("boxes", [NO_BOXES_AT_FIRST["boxes"], np.zeros(8, int)], ids=["some devices", "all devices"])
+def test_a_metric_keeps_the_terms_of_devices_that_count_nothing(name, boxes):
+    def loss_fn(w, batch):
+        n, terms = batch["boxes"].sum(), total(w, batch)
+        loss = UNMASKED.get(name, lambda w, b: (w * b["boxes"]).sum() / n)(w, batch)
+        aux = {"guarded": terms / jnp.maximum(n, 1), "masked": 1 - (w * batch["boxes"]).sum() / jnp.maximum(n, 1)}
+        return loss, (aux | {"loss": loss, "unguarded": terms / n} if boxes.any() else aux["guarded"])
+
+    batch = NO_BOXES_AT_FIRST | {"boxes": boxes}
+    with on_four_devices():
+        info = jax.jit(batch_grad(loss_fn, has_aux=True, axis_name="data"))(1.0, batch)[1]
+    assert_close(info.aux, jax.jit(loss_fn)(1.0, batch)[1])
+
+
+def test_a_metric_whose_terms_a_device_would_lose_is_refused_unless_it_is_named():
+    loss_fn = lambda w, boxes: (per_box(w, boxes), {"share": jnp.where(boxes.sum() > 0, per_box(w, boxes), 0)})
+    with on_four_devices():
+        with pytest.raises(ValueError, match=r"terms of aux\['share'\] are not masked"):
+            batch_grad(loss_fn, has_aux=True, axis_name="data")(1.0, BOXES)
+        named = batch_grad(loss_fn, has_aux=True, axis_name="data", aux_reduction={"share": "mean"})
+        assert jax.jit(named)(1.0, BOXES)[1].aux["share"] == 1
+
+
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("empty", [0, 1], ids=["padding", "terms"])
 def test_every_window_takes_an_unguarded_count_of_0(window, empty):
