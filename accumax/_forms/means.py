@@ -79,6 +79,13 @@ def times_counted(count: Value) -> float:
     return math.prod(x.operands[0].size / x.results[0].size for x in _sums_behind(count))
 
 
+def before_pooling(count: Value) -> Value:
+    """Return one device's own count, if this one is added up over devices."""
+    while (node := elements_of(count).node) and node.name.startswith("psum"):
+        count = node.operands[0]
+    return count
+
+
 def _sums_behind(value: Value) -> Iterator[Node]:
     while (node := elements_of(value).node) and node.name == "reduce_sum":
         yield node

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accumax._forms.floors import Floors, Guards
-from accumax._forms.means import Mean
+from accumax._forms.means import Mean, before_pooling, summand_of, times_counted
 from accumax._forms.program import needs_the_model, same_value_in, scalar_of
 from accumax._grad.aux_metrics import reduction_at
 from accumax._grad.call import MeanOver, Options
@@ -27,6 +27,8 @@ class Counter:
     is_read: bool
     is_of_data: bool  # Two batches of one shape may have different counts.
     needs_the_model: bool = False
+    # What the count would be if each element of its mask counted as much as the heaviest does, where that is known.
+    when_full: Callable[[PyTree, PyTree], Array] | None = None
     floor: float = 0  # What the loss divides by where the count is 0, if it may have a gradient there too.
     sharers: int = 1  # So many devices return the same loss, and share its count.
     metric_floors: Mapping[Path, float] = dataclasses.field(default_factory=dict)  # Of means that devices join.
@@ -77,6 +79,12 @@ def _read(mean: Mean, study: Study, options: Options) -> Counter | None:
         found = widen(scalar_of(graph, value, jax.tree.leaves((batch, study.trained, streams))))
         return jnp.asarray(found / size**count.degree / sharers)
 
+    def when_full(batch: PyTree, streams: PyTree) -> Array:
+        heaviest = 1  # As in a boolean mask. This is assumed where to find out would take a collective or a pass.
+        if not (pooled or needs_the_model(value)):
+            heaviest = scalar_of(read.graph, summand_of(count), jax.tree.leaves((batch, study.trained, streams)))
+        return widen(heaviest) * times_counted(before_pooling(count.value)) / size**count.degree
+
     floors = Floors(read, count, study.traced.program, own)
     of_loss = floors.add(read.graph.outputs[0])
     of_metrics = {path: floors.add(x) for path, x in _joined_means(mean, study, options).items()}
@@ -86,6 +94,7 @@ def _read(mean: Mean, study: Study, options: Options) -> Counter | None:
         is_read=True,
         is_of_data=True,
         needs_the_model=needs_the_model(value),
+        when_full=when_full if size > 1 else None,
         floor=(of_loss or 0) / size**count.degree,
         sharers=sharers,
         metric_floors={path: x / size**count.degree for path, x in of_metrics.items() if x},

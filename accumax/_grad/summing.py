@@ -23,7 +23,7 @@ from accumax._sparse.row_sparse import RowSparse
 from accumax._split.slicing import Outputs
 from accumax._util.leading_axis import where_rows
 from accumax._util.rounding import seed_of
-from accumax._util.sharding import in_memory_of, match_type
+from accumax._util.sharding import in_memory_of, match_type, vary
 from accumax._util.sums import Sum, power_of_two_near, weighted
 from accumax._util.trees import Path, PyTree
 from accumax._util.xla import tied_to
@@ -93,7 +93,7 @@ class Summing:
         """Add one call's share of the gradient to the totals. Return them, its rows, its loss and its result."""
         calls, weights = self.calls, self.weights
         dense = tied_to(calls.loss.dense, number) if calls.are_several else calls.loss.dense
-        scale = self._cotangent_scale(part, weight, number)
+        scale = self._cotangent_scale(part, streams, weight, number)
 
         def backward(batch: PyTree, own_weights: Array | None) -> _Backward:
             def result_of(dense: Arrays, tables: Arrays) -> Result:
@@ -101,7 +101,9 @@ class Summing:
 
             def losses_of(dense: Arrays, offsets: PyTree) -> tuple[Array, tuple[Result, PyTree]]:
                 result, lookups = loss.fn(dense, offsets)
-                return result.losses, (result, lookups)
+                # A loss that ends in `pmean` is one number for all devices. Marked as each one's own, it gets the sum
+                # of their shares as its cotangent, and not just one share.
+                return vary(result.losses, calls.options.axes), (result, lookups)
 
             loss = WithOffsets.of(result_of, dense, calls.loss.tables)
             losses, pullback, (result, lookups) = jax.vjp(losses_of, dense, loss.zeros(dense), has_aux=True)
@@ -137,7 +139,7 @@ class Summing:
         }
         return totals, rows, jnp.where(counts, found.loss, 0), found.result
 
-    def _cotangent_scale(self, part: Examples, weight: Array, number: ArrayLike) -> Array:
+    def _cotangent_scale(self, part: Examples, streams: PyTree, weight: Array, number: ArrayLike) -> Array:
         """Return how much larger the cotangent is than the one that `jax.grad` of the whole mean would start from.
 
         In float16 that one would underflow, so there it is about that of one microbatch's own mean. And the weights are
@@ -146,12 +148,25 @@ class Summing:
         weights, scale = self.weights, jnp.ones((), weight.dtype)
         if self.study.has_float16:
             calls = jnp.where(weight > 0, weights.total / weight, 1)
-            microbatches = part.size / self.calls.split_size if self.calls.split_size else 1
-            scale = power_of_two_near(calls * microbatches) / 2
-            if (
-                floor := weights.counter.floor
-            ):  # A loss that counts nothing divides the cotangent by this, however tiny.
+            scale = power_of_two_near(calls * self._microbatches_filled(part, streams, weight)) / 2
+            # A loss that counts nothing divides the cotangent by its floor, however tiny.
+            if floor := weights.counter.floor:
                 scale *= jnp.where(weights.of_calls[number] == 0, power_of_two_near(jnp.float32(floor)) / 2, 1)
         if weights.is_lone_scalar or self.study.has_own_backward_rule:
             return scale
         return scale * lax.stop_gradient(weights.denominator) / power_of_two_near(weights.denominator)
+
+    def _microbatches_filled(self, part: Examples, streams: PyTree, weight: Array) -> ArrayLike:
+        """Return how many microbatches a call's weight would fill, with no padding and all weights like the heaviest.
+
+        The real examples of a batch that is mostly padding have large cotangents as it is. Scaled up by the number of
+        all its microbatches, those would overflow.
+        """
+        if not self.calls.split_size:
+            return 1
+        microbatches, when_full = part.size / self.calls.split_size, self.weights.counter.when_full
+        if part.weights is not None:
+            fullness = part.weights.mean() / part.weights.max()
+        else:
+            fullness = weight / when_full(part.batch, streams) if when_full else 1
+        return jnp.fmin(jnp.fmax(microbatches * fullness, 1), microbatches)  # Where nothing counts, it was 0/0.

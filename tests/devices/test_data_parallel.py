@@ -86,6 +86,23 @@ def test_batch_grad_under_pmap_and_unchecked_shard_map(mesh):
         assert jax.jit(mapped)(jax.device_put(x, P("data"))) == 6
 
 
+POOLING_LOSSES = {
+    "mean": (lambda w, x: lax.pmean((w * x).mean(), "data"), {}, 3.5),
+    "count": (lambda w, x: lax.psum((w * x * (x > 2)).sum(), "data") / lax.psum((x > 2).sum(), "data"), {}, 5),
+    "coupled": (lambda w, x: lax.pmean((w * x).mean(), "data") ** 2, {"coupled": True, "mean_over": "examples"}, 24.5),
+}
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", POOLING_LOSSES)
+def test_a_loss_that_is_one_number_for_all_devices_has_its_whole_gradient(mesh, name, check_vma):
+    loss, options, expected = POOLING_LOSSES[name]
+    grad_fn = batch_grad(loss, axis_name="data", microbatch_size=1, **options)
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(lambda x: grad_fn(1.0, x)[0], in_specs=P("data"), out_specs=P(), check_vma=check_vma)
+        assert_close(jax.jit(mapped)(jax.device_put(np.arange(8.0), P("data"))), expected)
+
+
 def window_step(tx, sparse=None, axes=()):
     def step(params, state, batch, weights, flush):
         own = lax.pcast(params, axes, to="varying") if axes else params

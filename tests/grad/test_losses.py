@@ -122,6 +122,37 @@ def test_a_float16_backward_pass_does_not_underflow(way):
     assert_close(jax.jit(way(grad_fn))(jnp.zeros(()), jnp.ones(65_536, jnp.float16))[0], 0.001, rtol=2e-3)
 
 
+def in_float16(gain):
+    return lambda w, batch: (w.astype(jnp.float16) * batch["x"] * jnp.float16(gain)).astype(jnp.float32)
+
+
+def over_weights(losses):
+    return lambda w, batch: (losses(w, batch) * batch["weights"]).sum() / batch["weights"].sum()
+
+
+@pytest.mark.parametrize("is_scalar", [False, True])
+@pytest.mark.parametrize("unit", [1e-5, 1, 100])
+@pytest.mark.parametrize(("real", "gain"), [(3, 1000), (65_536, 0.001)], ids=["overflow", "underflow"])
+def test_float16_is_scaled_for_the_microbatches_that_the_weights_fill(real, gain, unit, is_scalar):
+    batch = {"x": jnp.ones(65_536, jnp.float16), "weights": unit * jnp.float32(jnp.arange(65_536) < real)}
+    grad_fn = batch_grad(over_weights(in_float16(gain)) if is_scalar else in_float16(gain), microbatch_size=8)
+    grad, _ = jax.jit(grad_fn)(jnp.zeros(()), batch, weights=None if is_scalar else batch["weights"])
+    assert_close(grad, gain, rtol=2e-3)
+
+
+@pytest.mark.parametrize("total", [lambda x: x, lambda x: jax.lax.psum(x, "data")], ids=["own count", "pooled count"])
+@pytest.mark.parametrize(("real", "gain"), [(3, 1000), (65_536, 0.001)], ids=["overflow", "underflow"])
+def test_float16_is_scaled_for_the_tokens_on_each_device(real, gain, total):
+    def loss_fn(w, batch):
+        return total((in_float16(gain)(w, batch) * batch["mask"]).sum()) / total(batch["mask"].sum())
+
+    batch = {"x": jnp.ones((1024, 64), jnp.float16), "mask": jnp.arange(65_536).reshape(1024, 64) < real}
+    mesh, spec = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,)), jax.sharding.PartitionSpec
+    grad_fn = batch_grad(loss_fn, microbatch_size=1, axis_name="data")
+    on_devices = jax.shard_map(lambda *x: grad_fn(*x)[0], mesh=mesh, in_specs=(spec(), spec("data")), out_specs=spec())
+    assert_close(jax.jit(on_devices)(jnp.zeros(()), batch), gain, rtol=1e-2)
+
+
 @pytest.mark.parametrize(("weight", "gradient"), [(1e-30, 1e-9), (1e30, 1e9)])
 def test_weights_far_from_1(weight, gradient):
     grad_fn = batch_grad(jnp.multiply, microbatch_size=2)
