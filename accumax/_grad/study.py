@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from accumax._forms.algebra import Flaw, Form
+from accumax._forms.linearity import is_linear_in_first_input
 from accumax._forms.means import Mean
 from accumax._forms.program import BatchProgram, Signature
 from accumax._jaxpr.calls import CUSTOM_DERIVATIVES, bodies, equations, is_opaque, name_of
@@ -190,6 +191,18 @@ class Study:
             return "custom_vjp" in name_of(eqn) or ("_prim" in eqn.params and not is_jaxs_own)
 
         return not self.traced or any(map(may_have, equations(self.traced.program)))
+
+    @functools.cached_property
+    def has_linear_backward_pass(self) -> bool:
+        """Whether a multiple of the cotangent is sure to give that multiple of the gradient."""
+
+        def backward(cotangent: PyTree, batch: PyTree, trained: PyTree, streams: PyTree) -> PyTree:
+            return jax.vjp(lambda x: self.fn(batch, x, streams, self.args)[0], trained)[1](cotangent)
+
+        if not self.has_own_backward_rule:
+            return True
+        traced = self.traced and try_trace(backward, self.types[0], self.batch, self.trained, self.streams)
+        return traced is not None and is_linear_in_first_input(traced.program)
 
     @property
     def has_collectives(self) -> bool:

@@ -111,6 +111,40 @@ def test_a_backward_rule_sees_the_cotangent_of_the_whole_mean(gain, examples, ex
     assert_close(jax.jit(way(grad_fn))(0.0, jnp.ones(examples))[0], expected)
 
 
+NONLINEAR_RULES = {
+    "clip": lambda g: jnp.clip(g, -1 / 8, 1 / 8),
+    "sign": jnp.sign,
+    "normalise": lambda g: g / jnp.sqrt(g * g + 1),
+    "square": lambda g: g * g,
+    "threshold": lambda g: jnp.where(g > 1 / 8, 0, g),
+    "shift": lambda g: g + 1,
+}
+
+
+@pytest.mark.parametrize("name", NONLINEAR_RULES)
+@pytest.mark.parametrize("kind", ["in float16", "reads a value"])
+def test_a_nonlinear_backward_rule_is_never_given_a_scaled_cotangent(name, kind):
+    ruled = jax.custom_vjp(lambda x: x)
+    ruled.defvjp(lambda x: (x, None), lambda _, g: (NONLINEAR_RULES[name](g),))
+    loss = lambda w, x: ruled(jnp.float16(w * x) if kind == "in float16" else w * x * float(x[0])).astype(jnp.float32)
+    expected = jax.grad(lambda w: loss(w, jnp.ones(16)).mean())(1.0)
+    assert_close(batch_grad(loss, microbatch_size=2)(1.0, jnp.ones(16))[0], expected, rtol=2e-3)
+
+
+def test_float16_does_not_underflow_beside_a_linear_backward_rule():
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+    def loss(w, x, dtype=jnp.float16):
+        h = reverse((w * x).astype(dtype) * dtype(0.001)).astype(jnp.float32)
+        h, _ = jax.lax.scan(lambda h, shift: (jax.nn.gelu(h + shift), None), h, jnp.ones((2, 2)))
+        return -jax.nn.log_softmax(h)[:, 0].mean()
+
+    w, x = jnp.ones(2), jnp.ones((65_536, 2))
+    found = jax.jit(batch_grad(loss, microbatch_size=8))(w, x)[0]
+    assert_close(1000 * found, 1000 * jax.grad(loss)(w, x, jnp.float32), rtol=1e-2)
+
+
 def test_float16_data_does_not_change_what_a_backward_rule_sees():
     grad_fn = through_a_step(batch_grad(lambda w, x: 0.7 * clip_cotangent(w * x), microbatch_size=1))
     assert_close(jax.jit(grad_fn)(jnp.float32(0), jnp.ones(64, jnp.float16))[0], 0.7)
