@@ -27,7 +27,7 @@ class Counter:
     is_read: bool
     is_of_data: bool  # Two batches of one shape may have different counts.
     needs_the_model: bool = False
-    # What the count would be if each element of its mask counted as much as the heaviest does, where that is known.
+    # For a batch that is split: its count if each element of the mask counted as much as the heaviest, if known.
     when_full: Callable[[PyTree, PyTree], Array] | None = None
     floor: float = 0  # What the loss divides by where the count is 0, if it may have a gradient there too.
     sharers: int = 1  # So many devices return the same loss, and share its count.
@@ -74,15 +74,17 @@ def _read(mean: Mean, study: Study, options: Options) -> Counter | None:
     # Where the loss has added up the counts of all devices, each device has an equal share of that.
     pooled = tuple(axis for axis in study.axes if axis not in count.varies)
     sharers = lax.axis_size(pooled) if pooled else 1
+    takes_a_pass = needs_the_model(value)
+
+    def largest_in(array: Value, batch: PyTree, streams: PyTree) -> Array:
+        return scalar_of(graph, array, jax.tree.leaves((batch, study.trained, streams)))
 
     def of_batch(batch: PyTree, streams: PyTree) -> Array:
-        found = widen(scalar_of(graph, value, jax.tree.leaves((batch, study.trained, streams))))
-        return jnp.asarray(found / size**count.degree / sharers)
+        return jnp.asarray(widen(largest_in(value, batch, streams)) / size**count.degree / sharers)
 
     def when_full(batch: PyTree, streams: PyTree) -> Array:
-        heaviest = 1  # As in a boolean mask. This is assumed where to find out would take a collective or a pass.
-        if not (pooled or needs_the_model(value)):
-            heaviest = scalar_of(read.graph, summand_of(count), jax.tree.leaves((batch, study.trained, streams)))
+        # Where to find out would take a collective or a forward pass, the mask is taken to be boolean.
+        heaviest = 1 if pooled or takes_a_pass else largest_in(summand_of(count), batch, streams)
         return widen(heaviest) * times_counted(before_pooling(count.value)) / size**count.degree
 
     floors = Floors(read, count, study.traced.program, own)
@@ -93,8 +95,8 @@ def _read(mean: Mean, study: Study, options: Options) -> Counter | None:
         of_batch,
         is_read=True,
         is_of_data=True,
-        needs_the_model=needs_the_model(value),
-        when_full=when_full if size > 1 else None,
+        needs_the_model=takes_a_pass,
+        when_full=when_full,
         floor=(of_loss or 0) / size**count.degree,
         sharers=sharers,
         metric_floors={path: x / size**count.degree for path, x in of_metrics.items() if x},

@@ -147,8 +147,8 @@ class Summing:
         """
         weights, scale = self.weights, jnp.ones((), weight.dtype)
         if self.study.has_float16:
-            calls = jnp.where(weight > 0, weights.total / weight, 1)
             if self.study.has_linear_backward_pass:
+                calls = jnp.where(weight > 0, weights.total / weight, 1)
                 scale = power_of_two_near(calls * self._microbatches_filled(part, streams, weight)) / 2
             # A loss that counts nothing divides the cotangent by its floor, however tiny.
             if floor := weights.counter.floor:
