@@ -153,7 +153,8 @@ class Reading:
 
         # A node is a product of one factor for each set of operands that it is linear in, and of one for the others.
         positions = range(len(forms))
-        linear = [positions[x] for x in linear_operands(node)]
+        of_operands = positions[len(forms) - len(node.operands) :]  # The index of a branch comes before them.
+        linear = [of_operands[x] for x in linear_operands(node)]
         others = [forms[i] for i in positions if not any(i in x for x in linear)]
         factors = [algebra.added([forms[i] for i in x]) for x in linear]
         factors += [algebra.any_function(others, node)] if others or not linear else []
@@ -276,7 +277,7 @@ def linear_operands(node: Node) -> tuple[slice, ...]:
     if node.name == "carry":  # Its third operand is the test of a while loop.
         return (slice(2),)
     if node.name in LINKS:
-        return (slice(1 if node.name == "leave" and node.scope.index else 0, None),)
+        return (slice(None),)
     drops_a_part = node.name in ("convert_element_type", "div") and not _is_same_value(node)
     return () if drops_a_part else node.traits.linear
 

@@ -388,6 +388,14 @@ def with_half_the_gradient(w):
 
 with_half_the_gradient.defvjp(lambda w: (w, None), lambda _, ct: (ct / 2,))
 
+
+def in_a_branch(index, w, batch):
+    """Only the branch that is taken is not masked."""
+    branches = [lambda terms: terms * batch["boxes"]] * 2
+    branches[index] = lambda terms: terms
+    return lax.switch(index, branches, jnp.sin(w * batch["x"])).sum() / batch["boxes"].sum()
+
+
 UNMASKED = {
     "one quotient": lambda w, b: total(w, b) / b["boxes"].sum(),
     "terms that add up to 0": lambda w, b: total(w - 1, b) / b["boxes"].sum(),
@@ -404,6 +412,8 @@ UNMASKED = {
     "float16 beside a decay": lambda w, b: in_float16(w, b) / b["boxes"].sum() + w**2,
     "inside calls": jax.jit(jax.checkpoint(lambda w, b: total(w, b) / b["boxes"].sum())),
     "inside a scan": in_a_scan,
+    "in the first branch": lambda w, b: in_a_branch(0, w, b),
+    "in the second branch": lambda w, b: in_a_branch(1, w, b),
     "with a rule of the user's": lambda w, b: total(with_half_the_gradient(w), b) / b["boxes"].sum(),
 }
 NO_BOXES_AT_FIRST = {"boxes": np.array([0, 0, 0, 0, 1, 2, 1, 4]), "x": np.float32([1, 2, -1, 3, 1, 2, 3, 4])}
