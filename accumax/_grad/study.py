@@ -8,15 +8,18 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from accumax._forms.algebra import Flaw, Form
 from accumax._forms.linearity import is_linear_in_first_input
+from accumax._forms.loss_scale import loss_scales
 from accumax._forms.means import Mean
 from accumax._forms.program import BatchProgram, Signature
 from accumax._jaxpr.calls import CUSTOM_DERIVATIVES, bodies, equations, is_opaque, name_of
 from accumax._jaxpr.flow import NOTHING, Facts, Flow, facts_of_leaves
 from accumax._jaxpr.interpreter import Program, Rule, Traced, as_shape, run, trace, try_trace, type_of
+from accumax._split.building import graph_of
 from accumax._split.graph import Value
 from accumax._util.checks import is_traced, is_users_file
 from accumax._util.leading_axis import leading_size
@@ -95,6 +98,17 @@ class Study:
         trained = [frozenset([x.dtype]) for x in jax.tree.leaves(self.trained)]
         given = [*facts_of_leaves(self.batch), *trained, *facts_of_leaves(self.streams)]
         return jnp.dtype(jnp.float16) in Flow(self.traced.program, given, _dtypes_on_the_way).outputs[0]
+
+    def loss_scale(self, batch: PyTree, streams: PyTree) -> Array:
+        """Return the largest scalar that the function multiplies its first result by, and at least 1."""
+        assert self.traced
+        graph = graph_of(self.traced.program)
+        examples, trained = (len(jax.tree.leaves(x)) for x in (self.batch, self.trained))
+        inputs = jax.tree.leaves((batch, self.trained, streams))
+        scales = loss_scales(graph, graph.inputs[:examples], graph.inputs[examples : examples + trained], inputs)
+        largest = jnp.nanmax(jnp.append(scales, 1))
+        # A collective adds up the cotangents of all devices, so they must all be scaled alike.
+        return lax.pmax(largest, self.axes) if self.axes and self.has_collectives else largest
 
     @functools.cached_property
     def program(self) -> BatchProgram | None:

@@ -142,14 +142,16 @@ class Summing:
     def _cotangent_scale(self, part: Examples, streams: PyTree, weight: Array, number: ArrayLike) -> Array:
         """Return how much larger the cotangent is than the one that `jax.grad` of the whole mean would start from.
 
-        In float16 that one would underflow, so there it is about that of one microbatch's own mean. And the weights are
-        divided by a power of two, which rounds nothing even in bfloat16, unless a rule needs the exact number.
+        In float16 that one would underflow, so there it is about that of one microbatch's own mean. The loss's own
+        scale counts towards that, since the two together could overflow. And the weights are divided by a power of two,
+        which rounds nothing even in bfloat16, unless a rule needs the exact number.
         """
         weights, scale = self.weights, jnp.ones((), weight.dtype)
         if self.study.has_float16:
             if self.study.has_linear_backward_pass:
                 calls = jnp.where(weight > 0, weights.total / weight, 1)
-                scale = power_of_two_near(calls * self._microbatches_filled(part, streams, weight)) / 2
+                wanted = calls * self._microbatches_filled(part, streams, weight)
+                scale = power_of_two_near(jnp.fmax(wanted / self.study.loss_scale(part.batch, streams), 1)) / 2
             # A loss that counts nothing divides the cotangent by its floor, however tiny.
             if floor := weights.counter.floor:
                 scale *= jnp.where(weights.of_calls[number] == 0, power_of_two_near(jnp.float32(floor)) / 2, 1)

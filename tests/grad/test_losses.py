@@ -145,6 +145,14 @@ def test_float16_does_not_underflow_beside_a_linear_backward_rule():
     assert_close(1000 * found, 1000 * jax.grad(loss)(w, x, jnp.float32), rtol=1e-2)
 
 
+def test_float16_does_not_underflow_beside_a_branch_and_a_backward_rule():
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+    loss = lambda w, x: jax.lax.cond(w > 0, jnp.sin, jnp.tanh, reverse(jnp.float16(w) * x)).astype(jnp.float32)
+    found = jax.jit(batch_grad(loss, microbatch_size=8))(0.0, jnp.full(65_536, 0.001, jnp.float16))[0]
+    assert_close(1000 * found, -1, rtol=2e-3)
+
+
 def test_float16_data_does_not_change_what_a_backward_rule_sees():
     grad_fn = through_a_step(batch_grad(lambda w, x: 0.7 * clip_cotangent(w * x), microbatch_size=1))
     assert_close(jax.jit(grad_fn)(jnp.float32(0), jnp.ones(64, jnp.float16))[0], 0.7)
@@ -156,8 +164,8 @@ def test_a_float16_backward_pass_does_not_underflow(way):
     assert_close(jax.jit(way(grad_fn))(jnp.zeros(()), jnp.ones(65_536, jnp.float16))[0], 0.001, rtol=2e-3)
 
 
-def in_float16(gain):
-    return lambda w, batch: (w.astype(jnp.float16) * batch["x"] * jnp.float16(gain)).astype(jnp.float32)
+def in_float16(w, batch):
+    return (w.astype(jnp.float16) * batch["x"]).astype(jnp.float32)
 
 
 def over_weights(losses):
@@ -168,8 +176,8 @@ def over_weights(losses):
 @pytest.mark.parametrize("unit", [1e-5, 1, 100])
 @pytest.mark.parametrize(("real", "gain"), [(3, 1000), (65_536, 0.001)], ids=["overflow", "underflow"])
 def test_float16_is_scaled_for_the_microbatches_that_the_weights_fill(real, gain, unit, is_scalar):
-    batch = {"x": jnp.ones(65_536, jnp.float16), "weights": unit * jnp.float32(jnp.arange(65_536) < real)}
-    grad_fn = batch_grad(over_weights(in_float16(gain)) if is_scalar else in_float16(gain), microbatch_size=8)
+    batch = {"x": jnp.full(65_536, gain, jnp.float16), "weights": unit * jnp.float32(jnp.arange(65_536) < real)}
+    grad_fn = batch_grad(over_weights(in_float16) if is_scalar else in_float16, microbatch_size=8)
     grad, _ = jax.jit(grad_fn)(jnp.zeros(()), batch, weights=None if is_scalar else batch["weights"])
     assert_close(grad, gain, rtol=2e-3)
 
@@ -178,9 +186,9 @@ def test_float16_is_scaled_for_the_microbatches_that_the_weights_fill(real, gain
 @pytest.mark.parametrize(("real", "gain"), [(3, 1000), (65_536, 0.001)], ids=["overflow", "underflow"])
 def test_float16_is_scaled_for_the_tokens_on_each_device(real, gain, total):
     def loss_fn(w, batch):
-        return total((in_float16(gain)(w, batch) * batch["mask"]).sum()) / total(batch["mask"].sum())
+        return total((in_float16(w, batch) * batch["mask"]).sum()) / total(batch["mask"].sum())
 
-    batch = {"x": jnp.ones((1024, 64), jnp.float16), "mask": jnp.arange(65_536).reshape(1024, 64) < real}
+    batch = {"x": jnp.full((1024, 64), gain, jnp.float16), "mask": jnp.arange(65_536).reshape(1024, 64) < real}
     mesh, spec = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,)), jax.sharding.PartitionSpec
     grad_fn = batch_grad(loss_fn, microbatch_size=1, axis_name="data")
     on_devices = jax.shard_map(lambda *x: grad_fn(*x)[0], mesh=mesh, in_specs=(spec(), spec("data")), out_specs=spec())
