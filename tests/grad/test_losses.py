@@ -131,10 +131,11 @@ def test_a_nonlinear_backward_rule_is_never_given_a_scaled_cotangent(name, kind)
     assert_close(batch_grad(loss, microbatch_size=2)(1.0, jnp.ones(16))[0], expected, rtol=2e-3)
 
 
-def test_float16_does_not_underflow_beside_a_linear_backward_rule():
-    reverse = jax.custom_vjp(lambda x: x)
-    reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+reverse = jax.custom_vjp(lambda x: x)
+reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 
+
+def test_float16_does_not_underflow_beside_a_linear_backward_rule():
     def loss(w, x, dtype=jnp.float16):
         h = reverse((w * x).astype(dtype) * dtype(0.001)).astype(jnp.float32)
         h, _ = jax.lax.scan(lambda h, shift: (jax.nn.gelu(h + shift), None), h, jnp.ones((2, 2)))
@@ -146,8 +147,6 @@ def test_float16_does_not_underflow_beside_a_linear_backward_rule():
 
 
 def test_float16_does_not_underflow_beside_a_branch_and_a_backward_rule():
-    reverse = jax.custom_vjp(lambda x: x)
-    reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
     loss = lambda w, x: jax.lax.cond(w > 0, jnp.sin, jnp.tanh, reverse(jnp.float16(w) * x)).astype(jnp.float32)
     found = jax.jit(batch_grad(loss, microbatch_size=8))(0.0, jnp.full(65_536, 0.001, jnp.float16))[0]
     assert_close(1000 * found, -1, rtol=2e-3)
